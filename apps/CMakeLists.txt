@@ -1,0 +1,2 @@
+include(fst-bench/Build.cmake OPTIONAL)
+include(python/Build.cmake OPTIONAL)

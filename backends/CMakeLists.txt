@@ -1,0 +1,1 @@
+fst_component(host host PkgConfig::libisal)

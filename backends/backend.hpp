@@ -1,0 +1,72 @@
+// The interface between the pipeline and a kind of memory. A back end knows no files and no tensors.
+// Every failure throws fst::Error.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "backends/op.hpp"
+#include "fst/system.hpp"
+
+namespace fst {
+
+/// Work for one device, done in order and perhaps later. One thread uses a queue at a time, and destroying
+/// it waits for what is left.
+class Queue {
+ public:
+  virtual ~Queue() = default;
+
+  virtual void upload(std::byte* device, const std::byte* host, std::size_t bytes) = 0;
+  virtual void download(std::byte* host, const std::byte* device, std::size_t bytes) = 0;
+
+  /// The ops of one call may run in any order, or at once.
+  virtual void run(std::span<const Op> ops) = 0;
+  virtual void checksum(std::span<const Region> regions) = 0;
+
+  /// Moves a fence, which any small number names, to the end of the work queued so far.
+  virtual void mark(unsigned fence) = 0;
+  virtual void wait(unsigned fence) = 0;
+  virtual void finish() = 0;
+};
+
+/// Safe to use from several threads.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  [[nodiscard]] virtual const DeviceInfo& info() const = 0;
+  [[nodiscard]] virtual std::uint64_t free_bytes() const = 0;
+
+  /// Aligned to 256 bytes, with unspecified contents. The memory may outlive the device object.
+  virtual std::shared_ptr<std::byte> allocate(std::uint64_t bytes) = 0;
+
+  /// Makes host memory fit for fast uploads, to any device of this back end, while the result lives.
+  virtual std::shared_ptr<void> pin(std::span<std::byte> host) = 0;
+
+  virtual std::unique_ptr<Queue> make_queue() = 0;
+
+  [[nodiscard]] bool is_host() const { return info().id.kind == DeviceKind::cpu; }
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// Throws Error (unavailable) with the runtime's reason rather than give 0.
+  virtual int device_count() = 0;
+  virtual DeviceInfo describe(int index) = 0;
+
+  /// Starts the runtime on that device, so that no later call pays for it.
+  virtual std::shared_ptr<Device> open(int index) = 0;
+};
+
+/// Changes with anything in this file or op.hpp.
+constexpr int backend_abi_version = 1;
+
+}  // namespace fst
+
+/// A plug-in's one symbol. Null if the plug-in was built for another version.
+extern "C" __attribute__((visibility("default"))) fst::Backend* fst_backend(int abi_version);

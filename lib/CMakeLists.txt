@@ -1,0 +1,20 @@
+add_library(fst SHARED)
+add_library(fst::fst ALIAS fst)
+set_target_properties(fst PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+target_compile_features(fst PUBLIC cxx_std_20)
+target_include_directories(fst PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+
+fst_component(sys sys simdjson::simdjson ${CMAKE_DL_LIBS})
+fst_component(checkpoint checkpoint simdjson::simdjson)
+fst_component(plan plan)
+fst_component(schedule schedule)
+fst_component(io io PkgConfig::liburing)
+fst_component(pipeline pipeline)
+fst_component(verify verify OpenSSL::Crypto)
+fst_component(save save)
+fst_component(report report)
+fst_component(api api)
+
+target_compile_definitions(fst_api PRIVATE FST_VERSION="${PROJECT_VERSION}")
+include(plan/rules/Embed.cmake OPTIONAL)

@@ -1,0 +1,49 @@
+// What a checkpoint holds and where. No tensor data is read to make one, and no file stays open.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fst/options.hpp"
+#include "sys/file.hpp"
+#include "sys/json.hpp"
+
+namespace fst {
+
+struct SourceFile {
+  std::string path;  ///< as found, with links unresolved
+  FileIdentity identity;
+  std::uint64_t data_offset = 0;
+};
+
+struct SourceTensor {
+  std::string name;
+  DType dtype = DType::u8;
+  std::vector<std::uint64_t> shape;
+  std::uint32_t file = 0;
+  std::uint64_t offset = 0;  ///< from the start of the file
+  std::uint64_t bytes = 0;
+  unsigned rank = 0;                        ///< in a folder of saved ranks
+  std::optional<std::uint32_t> stored_crc;  ///< what --save recorded
+};
+
+struct Catalog {
+  std::string label;   ///< what the report calls the checkpoint
+  std::string folder;  ///< where its config and tokenizer files would be
+  std::vector<SourceFile> files;
+  std::vector<SourceTensor> tensors;  ///< by file, then offset; a name is unique within a rank
+  unsigned saved_tp = 0;              ///< not 0 if the files are already split into ranks
+  bool adapter = false;               ///< a PEFT adapter, whose names only look like the base model's
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;
+};
+
+/// Finds and parses the checkpoint. Of the options it uses variant and allow_trailing_bytes.
+Catalog open_catalog(const std::vector<std::string>& paths, const Options& options);
+
+/// The model's config.json (or Mistral's params.json); a null value if there is none.
+Json read_model_config(const Catalog& catalog);
+
+}  // namespace fst

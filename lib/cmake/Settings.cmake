@@ -1,0 +1,60 @@
+# Options, compiler flags and dependencies for the whole build.
+
+option(FST_TESTS "Build the tests, if Catch2 is installed" ON)
+option(FST_WERROR "Treat compiler warnings as errors" OFF)
+set(FST_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+# Only the conversion loops gain from -O3, and they ask for it themselves.
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${FST_WERROR})
+
+# The build tree has the install tree's shape, so plug-ins are found the same way in both.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(FST_PLUGIN_DIRECTORY ${PROJECT_BINARY_DIR}/lib/fst)
+
+# GCC 12 warns wrongly of overlap in std::string's concatenation.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>"
+                    "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>")
+if(FST_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${FST_SANITIZE};-fno-sanitize-recover=all>")
+  add_compile_definitions(FST_SANITIZED)
+  add_link_options(-fsanitize=${FST_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(simdjson REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(liburing REQUIRED IMPORTED_TARGET liburing)
+pkg_check_modules(libisal REQUIRED IMPORTED_TARGET libisal)
+
+# What the project's own code, unlike a user's, may include.
+add_library(fst_internal INTERFACE)
+target_include_directories(fst_internal INTERFACE
+  ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/lib ${PROJECT_SOURCE_DIR}/lib/include)
+target_link_libraries(fst_internal INTERFACE fmt::fmt Threads::Threads)
+
+# Makes the folder's sources the object library fst_NAME, a part of libfst.
+function(fst_component name folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(sources)
+    add_library(fst_${name} OBJECT ${sources})
+    target_link_libraries(fst_${name} PUBLIC fst_internal ${ARGN})
+    target_compile_options(fst_${name} PRIVATE -fno-semantic-interposition)
+    target_link_libraries(fst PRIVATE fst_${name})
+  endif()
+endfunction()

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "fst/dtype.hpp"
+
+namespace fst {
+
+enum class Io : std::uint8_t { automatic, uring, pread, mmap, gds };
+enum class Direct : std::uint8_t { automatic, on, off };
+enum class Verify : std::uint8_t { fast, full, off };
+enum class Naming : std::uint8_t { hf, vllm };
+enum class Fp8 : std::uint8_t { keep, fnuz, automatic };
+enum class Scale : std::uint8_t { channel, tensor };
+
+/// Each value as the command line spells it.
+std::string_view name_of(Io value);
+std::string_view name_of(Direct value);
+std::string_view name_of(Verify value);
+std::string_view name_of(Naming value);
+std::string_view name_of(Fp8 value);
+std::string_view name_of(Scale value);
+
+/// How to load. Each member is the fst-load option of the same name.
+struct Options {
+  std::string device = "auto";
+  Io io = Io::automatic;
+  Direct direct = Direct::automatic;
+  unsigned threads = 0;          ///< 0: chosen for the machine, like the next two
+  std::uint64_t chunk_size = 0;  ///< bytes a read
+  unsigned queue_depth = 0;      ///< chunks in flight a thread
+
+  std::vector<std::string> include;
+  std::vector<std::string> exclude;
+  std::string variant;
+  bool allow_trailing_bytes = false;
+
+  Verify verify = Verify::fast;
+  std::string write_manifest;
+  std::string check;
+  bool sha256 = false;
+  bool check_finite = false;
+  bool stream = false;
+  double min_gbps = 0;
+
+  unsigned tp = 0;  ///< 0: one rank, or as many as a saved folder holds
+  std::optional<unsigned> rank;
+  bool ep = false;
+  std::string rules;
+  Naming layout = Naming::hf;
+  bool pad_rows = false;
+  std::string save;
+  bool force = false;
+
+  std::optional<DType> dtype;
+  Fp8 fp8 = Fp8::keep;
+  bool dequantize = false;
+  std::optional<DType> quantize;
+  Scale scale = Scale::channel;
+
+  /// Sets an option from text, as in set("chunk-size", "2MiB") or set("ep", "true"). Underscores may stand
+  /// for dashes; include and exclude append. Throws Error (usage) for an unknown name or a bad value.
+  void set(std::string_view name, std::string_view value);
+};
+
+/// One option, for programs that offer them all to their users.
+struct OptionInfo {
+  std::string_view name;
+  std::string_view value_name;  ///< empty for a flag
+  std::string_view group;
+  std::string_view help;
+  void (*apply)(Options&, std::string_view value);
+  bool repeatable = false;
+};
+
+std::span<const OptionInfo> option_table();
+
+}  // namespace fst

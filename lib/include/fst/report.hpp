@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "fst/options.hpp"
+#include "fst/tensor.hpp"
+
+namespace fst {
+
+/// What the checksums of a load prove.
+enum class Proof : std::uint8_t {
+  none,         ///< no checksums
+  checksummed,  ///< there was one copy to look at, so nothing to compare it with
+  verified,     ///< every byte on the device equals what was read
+  recomputed,   ///< every tensor also equals an independent computation on the CPU
+};
+
+std::string_view name_of(Proof proof);
+
+struct RankReport {
+  unsigned rank = 0;
+  DeviceId device;
+  std::string device_name;
+  std::uint64_t tensors = 0;
+  std::uint64_t bytes_loaded = 0;
+  std::uint64_t memory_bytes = 0;  ///< with alignment and row padding
+  std::optional<double> seconds;   ///< from opening the checkpoint until this rank's last byte arrived
+};
+
+struct QuantizationReport {
+  std::uint64_t tensors = 0;
+  std::int64_t bytes_saved = 0;
+  std::string worst_tensor;
+  double worst_relative_error = 0;  ///< the norm of the error over the norm of the weight
+};
+
+/// What a load did or, from a plan, what it would do.
+struct Report {
+  bool dry_run = false;
+  bool streamed = false;
+  std::string checkpoint;
+  std::uint64_t files = 0;
+  std::uint64_t checkpoint_bytes = 0;  ///< of all its tensors, chosen or not
+  unsigned tp = 1;
+  std::vector<RankReport> ranks;
+
+  Io io = Io::automatic;  ///< the engine that ran
+  Direct direct = Direct::automatic;
+  unsigned threads = 0;
+  std::uint64_t chunk_size = 0;
+  unsigned queue_depth = 0;
+  std::optional<bool> gds_native;  ///< with Io::gds: false in cuFile's compatibility mode
+
+  std::uint64_t bytes_read = 0;
+  std::uint64_t bytes_read_direct = 0;  ///< the part that bypassed the page cache
+  std::uint64_t bytes_sent = 0;         ///< over the bus, to all devices
+  std::uint64_t bytes_loaded = 0;
+  std::uint64_t unmatched_bytes = 0;  ///< of matrices replicated because no sharding rule matched
+  std::uint64_t staging_host_bytes = 0;
+  std::uint64_t staging_device_bytes = 0;  ///< beyond the tensors, on the device that needed most
+
+  double setup_seconds = 0;  ///< the GPU runtime's start-up
+  double plan_seconds = 0;   ///< headers and planning; part of load_seconds
+  double load_seconds = 0;
+  double total_seconds = 0;
+
+  Verify verify = Verify::fast;
+  Proof proof = Proof::none;
+  std::vector<std::string> checks;  ///< a line for each further check that held and each thing written
+  std::optional<QuantizationReport> quantization;
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;
+
+  /// bytes_loaded over load_seconds, in decimal gigabytes; absent for a dry run.
+  [[nodiscard]] std::optional<double> gb_per_s() const;
+};
+
+/// The document of `fst-load --json`. With `tensors`, that of `--json --list`.
+std::string to_json(const Report& report, std::optional<std::span<const Tensor>> tensors = std::nullopt);
+
+/// The summary that fst-load prints.
+std::string to_text(const Report& report, bool color = false);
+
+/// The table of `fst-load --list`.
+std::string to_text(std::span<const Tensor> tensors);
+
+}  // namespace fst

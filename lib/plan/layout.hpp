@@ -1,0 +1,91 @@
+// The first half of a plan: which tensors each rank gets, and which bytes of the checkpoint make them.
+// Pure: no I/O and no device.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <memory_resource>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "backends/op.hpp"
+#include "checkpoint/catalog.hpp"
+#include "fst/options.hpp"
+
+namespace fst {
+
+/// One tensor of one rank.
+struct Output {
+  std::string_view name;  ///< these two point into the catalog or into Layout::storage
+  std::span<const std::uint64_t> shape;
+  DType dtype = DType::u8;
+  unsigned rank = 0;
+  std::uint64_t bytes = 0;       ///< without row padding
+  std::uint64_t row_stride = 0;  ///< bytes between rows of the last dimension if they are padded, else 0
+  std::uint32_t first_part = 0;
+  std::uint32_t part_count = 0;  ///< elements that no part writes are zero
+};
+
+/// The one copy operation: a rectangle of a source tensor, converted, into an output. All in elements.
+///
+/// The source is seen as a row-major matrix `source_cols` wide. Element (row + r, col + c) lands at index
+/// `to + r * to_pitch + c` of the output's unpadded row-major order or, if `transposed`, `to + c * to_pitch +
+/// r`.
+///
+/// - A part is never empty, and parts of one output never overlap.
+/// - With a scaled conversion or a transposition, `source_cols` is the source's last dimension.
+/// - In a padded output, `to_pitch` is the output's last dimension and no row of a part crosses a row's end.
+/// - With sub-byte types, every row starts and ends on a byte in both tensors.
+/// - For Conversion::make_scale the "source" is the matrix of the weight's scales, as `grid` lays them out.
+struct Part {
+  std::uint32_t source = 0;  ///< index in Catalog::tensors
+  std::uint32_t output = 0;
+  std::uint64_t source_cols = 0;
+  std::uint64_t row = 0;
+  std::uint64_t rows = 0;
+  std::uint64_t col = 0;
+  std::uint64_t cols = 0;
+  std::uint64_t to = 0;
+  std::uint64_t to_pitch = 0;
+  Conversion conversion = Conversion::none;
+  bool transposed = false;
+  std::uint32_t scale_source = 0;  ///< for dequantize: the tensor of scales (F32, F16, BF16 or F8_E8M0)
+  ScaleGrid grid;                  ///< for dequantize, quantize and make_scale
+};
+
+/// Option names and values, as in {"tp", "8"}.
+using Settings = std::vector<std::pair<std::string, std::string>>;
+
+struct Layout {
+  unsigned tp = 1;
+  std::vector<unsigned> ranks;  ///< those that were laid out, ascending
+  std::vector<Output> outputs;  ///< by rank, then in about the checkpoint's order
+  std::vector<Part> parts;      ///< by output
+  std::optional<DType> quantized_to;
+  /// The options that change bytes, those at their defaults left out. Manifests and saved shards record them.
+  Settings settings;
+  std::uint64_t unmatched_bytes = 0;  ///< of source matrices replicated because no rule matched
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;
+  std::unique_ptr<std::pmr::monotonic_buffer_resource> storage =
+      std::make_unique<std::pmr::monotonic_buffer_resource>();
+
+  [[nodiscard]] std::span<const Part> parts_of(const Output& output) const {
+    return std::span(parts).subspan(output.first_part, output.part_count);
+  }
+};
+
+/// Whether make_layout will look at the config. A plain load doesn't, so a broken config can't stop it.
+bool layout_needs_config(const Catalog& catalog, const Options& options);
+
+/// Lays out options.rank, or every rank. The caller has resolved a launcher's rank and Fp8::automatic, and
+/// has read the config and the file of options.rules; either is a null value if there is none. An impossible
+/// request throws Error (usage). The catalog must outlive the result.
+Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_rules,
+                   const Options& options);
+
+}  // namespace fst

@@ -1,0 +1,133 @@
+#include "sys/text.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <fnmatch.h>
+#include <simdjson.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cstdlib>
+
+namespace fst {
+namespace {
+
+/// The bytes of the character that starts `text`, or 0 if it would act on a terminal instead of showing.
+std::size_t visible_character(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
+  const std::string_view character = text.substr(0, lead < 0xe0 ? 2 : (lead < 0xf0 ? 3 : 4));
+  if (!simdjson::validate_utf8(character.data(), character.size())) return 0;
+  const auto within = [&](std::string_view first, std::string_view last) {
+    return character >= first && character <= last;
+  };
+  // C1 controls; line separators and direction overrides; direction isolates.
+  // NOLINTNEXTLINE(misc-misleading-bidirectional)
+  const bool acts = within("\xc2\x80", "\xc2\x9f") || within("\xe2\x80\xa8", "\xe2\x80\xae") ||
+                    within("\xe2\x81\xa6", "\xe2\x81\xa9");  // NOLINT(misc-misleading-bidirectional)
+  return acts ? 0 : character.size();
+}
+
+}  // namespace
+
+std::string printable(std::string_view text) {
+  std::string out;
+  out.reserve(text.size());
+  while (!text.empty()) {
+    const std::size_t size = visible_character(text);
+    if (size == 0) out += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
+    out += text.substr(0, size);
+    text.remove_prefix(std::max<std::size_t>(size, 1));
+  }
+  return out;
+}
+
+std::string quote(std::string_view text) {
+  constexpr std::size_t longest = 400;
+  return fmt::format("'{}{}'", printable(text.substr(0, longest)), text.size() > longest ? "..." : "");
+}
+
+std::string lower(std::string_view text) {
+  std::string out(text);
+  for (char& c : out) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return out;
+}
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view blanks = " \t\r\n";
+  const std::size_t first = text.find_first_not_of(blanks);
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(blanks) - first + 1);
+}
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> fields;
+  for (std::size_t end = 0; (end = text.find(separator)) != std::string_view::npos;) {
+    fields.push_back(text.substr(0, end));
+    text.remove_prefix(end + 1);
+  }
+  fields.push_back(text);
+  return fields;
+}
+
+std::string join(std::span<const std::string> items, std::string_view separator, std::size_t most) {
+  const auto shown = items.first(std::min(most, items.size()));
+  std::string out = fmt::format("{}", fmt::join(shown, separator));
+  if (shown.size() < items.size()) out += fmt::format("{}and {} more", separator, items.size() - most);
+  return out;
+}
+
+std::string format_bytes(std::uint64_t bytes) {
+  if (bytes < 1000) return fmt::format("{} B", bytes);
+  auto value = static_cast<double>(bytes) / 1000;
+  const char* prefix = "kMGTPE";
+  for (; value >= 999.995; ++prefix) value /= 1000;
+  return fmt::format("{:.2f} {}B", value, *prefix);
+}
+
+std::string format_count(std::uint64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", fmt::group_digits(count), noun, count == 1 ? "" : "s");
+}
+
+std::string format_shape(std::span<const std::uint64_t> shape) {
+  return fmt::format("[{}]", fmt::join(shape, ", "));
+}
+
+std::optional<std::uint64_t> parse_unsigned(std::string_view text) {
+  std::uint64_t value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return value;
+}
+
+std::optional<std::uint64_t> parse_size(std::string_view text) {
+  text = trim(text);
+  double value = 0;
+  const auto [end, error] =
+      std::from_chars(text.data(), text.data() + text.size(), value, std::chars_format::fixed);
+  if (error != std::errc()) return std::nullopt;
+  const std::string unit = lower(trim(text.substr(end - text.data())));
+  if (!unit.empty() && unit != "b") {
+    const std::size_t power = std::string_view("kmgt").find(unit[0]);
+    const std::string rest = unit.substr(1);
+    if (power == std::string_view::npos) return std::nullopt;
+    if (!rest.empty() && rest != "b" && rest != "i" && rest != "ib") return std::nullopt;
+    for (std::size_t i = 0; i <= power; ++i) value *= rest == "b" ? 1000 : 1024;
+  }
+  if (value >= 0 && value < 0x1p63) return static_cast<std::uint64_t>(value);
+  return std::nullopt;
+}
+
+bool glob_matches(const std::string& pattern, std::string_view name) {
+  return fnmatch(pattern.c_str(), std::string(name).c_str(), 0) == 0;
+}
+
+std::optional<std::string> environment(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+}  // namespace fst

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace fst {
+
+/// The text with control characters, direction overrides and broken UTF-8 written as escapes.
+std::string printable(std::string_view text);
+
+/// printable(), in single quotes, and shortened if it is very long.
+std::string quote(std::string_view text);
+
+std::string lower(std::string_view text);
+std::string_view trim(std::string_view text);
+std::vector<std::string_view> split(std::string_view text, char separator);
+
+/// Joins up to `most` items, then says how many were left out.
+std::string join(std::span<const std::string> items, std::string_view separator = ", ",
+                 std::size_t most = SIZE_MAX);
+
+std::string format_bytes(std::uint64_t bytes);                         ///< decimal: "16.06 GB"
+std::string format_count(std::uint64_t count, std::string_view noun);  ///< "1 file", "4,719 tensors"
+std::string format_shape(std::span<const std::uint64_t> shape);        ///< "[2, 3]"
+
+/// Decimal digits and nothing else.
+std::optional<std::uint64_t> parse_unsigned(std::string_view text);
+
+/// "4096", "2M" and "2MiB" (binary), "1.5GB" (decimal), in any letter case.
+std::optional<std::uint64_t> parse_size(std::string_view text);
+
+/// Shell wildcards, where * also crosses dots and slashes.
+bool glob_matches(const std::string& pattern, std::string_view name);
+
+/// The variable's value; nothing if it is unset or empty.
+std::optional<std::string> environment(const char* name);
+
+}  // namespace fst

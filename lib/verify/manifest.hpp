@@ -1,0 +1,41 @@
+// Records of what a load gave, to compare later loads with.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "fst/options.hpp"
+#include "fst/tensor.hpp"
+#include "plan/layout.hpp"
+
+namespace fst {
+
+struct ManifestEntry {
+  unsigned rank = 0;
+  std::string name;
+  DType dtype = DType::u8;
+  std::vector<std::uint64_t> shape;
+  std::uint32_t crc32 = 0;
+};
+
+struct Manifest {
+  std::string path;
+  Settings settings;
+  std::vector<ManifestEntry> entries;
+};
+
+/// Reads options.check before any data is read. Throws Error (usage) if it is no manifest, or if it was
+/// written with other settings than the layout's.
+Manifest read_manifest(const Options& options, const Layout& layout);
+
+/// Throws Error (integrity) listing changed, missing and extra tensors; else gives a line for the report.
+/// Entries of ranks that weren't loaded, or that include and exclude leave out, are not missed.
+std::string check_manifest(const Manifest& manifest, std::span<const Tensor> tensors, const Layout& layout,
+                           const Options& options);
+
+/// Writes options.write_manifest, and gives a line for the report.
+std::string write_manifest(std::span<const Tensor> tensors, const Layout& layout, const Options& options);
+
+}  // namespace fst

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "checkpoint/catalog.hpp"
+#include "fst/fst.hpp"
+
+namespace fst {
+
+/// Compares each file with the SHA-256 that the hub's cache or download metadata records. Throws Error
+/// (integrity) on a mismatch; adds to the report what held, and which files have no recorded hash.
+void check_sha256(const Catalog& catalog, Report& report, const OnProgress& on_progress);
+
+}  // namespace fst

@@ -1,0 +1,18 @@
+find_package(Catch2 QUIET)
+find_package(ZLIB QUIET)
+if(NOT Catch2_FOUND OR NOT ZLIB_FOUND)
+  message(STATUS "fst: not building the tests, which need Catch2 and zlib")
+  return()
+endif()
+
+add_library(fst_catch OBJECT support/main.cpp)
+target_include_directories(fst_catch PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(fst_catch PUBLIC FST_CATCH_MAJOR=${Catch2_VERSION_MAJOR})
+target_link_libraries(fst_catch PUBLIC Catch2::Catch2 fst fst_internal ZLIB::ZLIB)
+# The code under test is in libfst, and optimising Catch2's macros would triple the build time.
+target_compile_options(fst_catch PUBLIC -O0)
+
+file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
+add_executable(fst-unit-tests ${unit_sources})
+target_link_libraries(fst-unit-tests PRIVATE fst_catch $<TARGET_NAME_IF_EXISTS:fst_bench>)
+add_test(NAME unit COMMAND fst-unit-tests)

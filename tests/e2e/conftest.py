@@ -1,0 +1,7 @@
+import pytest
+from harness import Fst
+
+
+@pytest.fixture(scope="session")
+def fst():
+    return Fst()

@@ -1,0 +1,70 @@
+"""Runs the built commands as a user would, and writes checkpoints byte by byte.
+
+FST_BIN is the folder of the commands, and FST_TEST_DEVICE the device that loads go to.
+"""
+
+import json
+import os
+import struct
+import subprocess
+import zlib
+from pathlib import Path
+
+BIN = Path(os.environ.get("FST_BIN", Path(__file__).parents[2] / "build" / "bin")).absolute()
+DEVICE = os.environ.get("FST_TEST_DEVICE", "cpu")
+
+
+def crc(data):
+    return f"{zlib.crc32(data):08x}"
+
+
+def write_safetensors(path, tensors, metadata=None, data_start=None):
+    """Writes {name: (dtype, shape, bytes)} in that order; `data_start` is the data offset modulo 8."""
+    header, offset = ({"__metadata__": metadata} if metadata else {}), 0
+    for name, (dtype, shape, data) in tensors.items():
+        header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [offset, offset + len(data)]}
+        offset += len(data)
+    text = json.dumps(header).encode()
+    text += b" " * (((data_start or 0) - len(text)) % 8)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(struct.pack("<Q", len(text)) + text + b"".join(t[2] for t in tensors.values()))
+    return path
+
+
+def summary(tensors):
+    """What Fst.tensors gives for a rank that holds exactly {name: (dtype, shape, bytes)}."""
+    return {name: (dtype, list(shape), crc(data)) for name, (dtype, shape, data) in tensors.items()}
+
+
+class Fst:
+    def command(self, *args):
+        args = [str(arg) for arg in args]
+        return [str(BIN / "fst-load"), *([] if "--device" in args else ["--device", DEVICE]), *args]
+
+    def run(self, *args, env=None, **kwargs):
+        environment = {**os.environ, **(env or {})}
+        return subprocess.run(
+            self.command(*args), capture_output=True, text=True, timeout=300, env=environment, **kwargs
+        )
+
+    def report(self, *args, **kwargs):
+        """The JSON of a run that must succeed."""
+        done = self.run("--json", "--list", *args, **kwargs)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def tensors(self, *args, **kwargs):
+        """{rank: {name: (dtype, shape, crc32)}} of a run that must succeed."""
+        return {
+            rank["rank"]: {t["name"]: (t["dtype"], t["shape"], t["crc32"]) for t in rank["tensors"]}
+            for rank in self.report(*args, **kwargs)["ranks"]
+        }
+
+    def error(self, exit_code, *args, **kwargs):
+        """The message of a run that must fail with this code."""
+        done = self.run("--json", *args, **kwargs)
+        assert done.returncode == exit_code, done.stderr
+        report = json.loads(done.stdout)
+        assert (report["status"], report["exit_code"]) == ("error", exit_code)
+        assert report["error"] in done.stderr
+        return report["error"]

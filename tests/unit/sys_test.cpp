@@ -1,0 +1,62 @@
+#include "fst/options.hpp"
+#include "support/catch.hpp"
+#include "sys/json_writer.hpp"
+#include "sys/numbers.hpp"
+#include "sys/parallel.hpp"
+#include "sys/text.hpp"
+
+namespace fst::test {
+
+TEST_CASE("names stay text on a terminal") {
+  CHECK(printable("a\x1b[2J\n") == "a\\x1b[2J\\x0a");
+  CHECK(printable("gewicht-ü-重み") == "gewicht-ü-重み");
+  CHECK(printable("\xc2\x9b") == "\\xc2\\x9b");
+  CHECK(printable("\xff\xe2") == "\\xff\\xe2");
+}
+
+TEST_CASE("sizes take the usual spellings") {
+  CHECK(parse_size("2M") == 2 * MiB);
+  CHECK(parse_size("2 mib") == 2 * MiB);
+  CHECK(parse_size("1.5GB") == 1'500'000'000);
+  CHECK(parse_size("4096") == 4096);
+  for (const char* bad : {"", "M", "-1", "2X", "nan", "inf", "2MBB"}) CHECK_FALSE(parse_size(bad));
+}
+
+TEST_CASE("JSON survives a round trip, Python's non-finite numbers included") {
+  const std::string text = R"({"a": [1, 2.50, Infinity, null, true], "b\"": {"c": "\u001b"}})";
+  CHECK(JsonWriter(0).value(parse_json(text, "x", Failure::usage)).finish() == text + "\n");
+}
+
+TEST_CASE("JSON members are found in any letter case, and the exact one wins") {
+  const Json json = parse_json(R"({"key": 1, "KEY": 2, "Other": 3})", "x", Failure::usage);
+  CHECK(json.find("key")->as_unsigned() == 1);
+  CHECK(json.find("other")->as_unsigned() == 3);
+  CHECK(json.find("absent") == nullptr);
+}
+
+TEST_CASE("broken JSON is refused by name") {
+  const std::string deep = "{\"a\":" + std::string(100, '[') + std::string(100, ']') + "}";
+  const std::string text = GENERATE_COPY(as<std::string>(), "", "[]", "{", "{} {}", R"({"a":1,})",
+                                         R"({"a":tru})", R"({"a":01})", R"({"a":1}})", deep);
+  INFO(text);
+  CHECK(contains(message_of(Failure::usage, [&] { parse_json(text, "f.json", Failure::usage); }), "f.json"));
+}
+
+TEST_CASE("options ignore letter case and name the choices") {
+  Options options;
+  options.set("dtype", "BFloat16");
+  options.set("chunk_size", "2MiB");
+  CHECK(options.dtype == DType::bf16);
+  CHECK(options.chunk_size == 2 * MiB);
+  CHECK(contains(message_of(Failure::usage, [&] { options.set("io", "aio"); }), "uring"));
+}
+
+TEST_CASE("an exception from the poll stops parallel tasks") {
+  const auto spin = [](std::size_t, const std::stop_token& stop) {
+    while (!stop.stop_requested()) continue;
+  };
+  const auto cancel = [] { throw Error(Failure::system, "cancelled"); };
+  CHECK(message_of(Failure::system, [&] { parallel_for(100, 2, spin, cancel); }) == "cancelled");
+}
+
+}  // namespace fst::test
