@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
@@ -22,7 +23,8 @@ class Saver : public Sink {
 };
 
 /// Refuses at once, before any data is read, if the folder can't or mustn't be written. The arguments must
-/// outlive the result.
-std::unique_ptr<Saver> make_saver(const Catalog& catalog, const Layout& layout, const Options& options);
+/// outlive the result. A file holds at most `part_bytes` of data, or one larger tensor.
+std::unique_ptr<Saver> make_saver(const Catalog& catalog, const Layout& layout, const Options& options,
+                                  std::uint64_t part_bytes = 5'000'000'000);
 
 }  // namespace fst
