@@ -40,7 +40,8 @@ struct Catalog {
   std::vector<std::string> warnings;
 };
 
-/// Finds and parses the checkpoint. Of the options it uses variant and allow_trailing_bytes.
+/// Finds and parses the checkpoint. Of the options it uses variant, allow_trailing_bytes and, for saved
+/// ranks, rank and tp: with a rank (resolve a launcher's first), the catalog holds that rank alone.
 Catalog open_catalog(const std::vector<std::string>& paths, const Options& options);
 
 /// The model's config.json (or Mistral's params.json); a null value if there is none.

@@ -1,0 +1,86 @@
+#include "checkpoint/file_name.hpp"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "sys/text.hpp"
+
+namespace fst {
+namespace {
+
+constexpr std::string_view decimal_digits = "0123456789";
+
+bool strip_suffix(std::string& text, std::string_view suffix) {
+  if (!text.ends_with(suffix)) return false;
+  text.resize(text.size() - suffix.size());
+  return true;
+}
+
+/// The variant in "model.fp16". Dots are common in other names too, as in "llama-3.1-8b".
+std::string variant_in(std::string_view base, std::string_view wanted) {
+  constexpr std::array<std::string_view, 3> library_stems = {"model", "diffusion_pytorch_model",
+                                                             "pytorch_model"};
+  constexpr std::array<std::string_view, 6> usual = {"fp32", "fp16", "bf16", "fp8", "ema", "non_ema"};
+  if (base.starts_with("consolidated")) return "consolidated";
+  if (base.starts_with("adapter_model") || base == "adapters") return std::string(adapter_variant);
+  const std::size_t dot = base.rfind('.');
+  if (dot == std::string_view::npos || dot + 1 == base.size()) return std::string(default_variant);
+  const std::string_view suffix = base.substr(dot + 1);
+  const bool named_by_library = std::ranges::count(library_stems, base.substr(0, dot)) > 0 &&
+                                decimal_digits.find(suffix[0]) == std::string_view::npos;
+  const bool is_variant = named_by_library || suffix == wanted || std::ranges::count(usual, suffix) > 0;
+  return std::string(is_variant ? suffix : default_variant);
+}
+
+}  // namespace
+
+std::optional<WeightsName> classify_name(const std::string& name, std::string_view wanted_variant) {
+  if (rank_part_in(name)) return WeightsName{name, false, std::string(ranks_variant)};
+  std::string base = lower(name);
+  const auto erase = [&](std::string_view word) {
+    const std::size_t at = (base + '.').rfind(std::string(word) + '.');
+    if (at != std::string::npos) base.erase(at, word.size());
+    return at != std::string::npos;
+  };
+  const bool is_index = strip_suffix(base, ".json");
+  if (is_index) {
+    if (!erase(".index") || !erase(".safetensors")) return std::nullopt;
+  } else {
+    if (!strip_suffix(base, ".safetensors") && !strip_suffix(base, ".sft")) return std::nullopt;
+    if (const auto shard = shard_number_in(base)) {
+      const std::size_t rest =
+          shard->after.find_first_not_of(decimal_digits, std::string_view("-of-").size());
+      base = shard->before.substr(0, shard->before.size() - 1) +
+             shard->after.substr(std::min(rest, shard->after.size()));
+    }
+    erase(".safetensors");  // as in model.safetensors-00001-of-00002.safetensors
+  }
+  return WeightsName{name, is_index, variant_in(base, wanted_variant)};
+}
+
+std::optional<ShardNumber> shard_number_in(std::string_view name) {
+  constexpr std::string_view of = "-of-";
+  const std::size_t middle = name.rfind(of);
+  if (middle == std::string_view::npos) return std::nullopt;
+  const std::size_t first = name.substr(0, middle).find_last_not_of(decimal_digits) + 1;
+  const std::string_view rest = name.substr(middle + of.size());
+  const auto number = parse_unsigned(name.substr(first, middle - first));
+  const auto total = parse_unsigned(rest.substr(0, rest.find_first_not_of(decimal_digits)));
+  if (!number || !total) return std::nullopt;
+  return ShardNumber{std::string(name.substr(0, first)), std::string(name.substr(middle)), middle - first,
+                     *number, *total};
+}
+
+std::optional<RankPart> rank_part_in(std::string_view name) {
+  constexpr std::string_view extension = ".safetensors";
+  if (!name.starts_with("model-rank-") || !name.ends_with(extension)) return std::nullopt;
+  const std::vector<std::string_view> words = split(name.substr(0, name.size() - extension.size()), '-');
+  if (words.size() != 5 || words[3] != "part") return std::nullopt;
+  const auto rank = parse_unsigned(words[2]);
+  const auto part = parse_unsigned(words[4]);
+  if (!rank || !part || std::max(*rank, *part) >= INT32_MAX) return std::nullopt;
+  return RankPart{static_cast<unsigned>(*rank), static_cast<unsigned>(*part)};
+}
+
+}  // namespace fst

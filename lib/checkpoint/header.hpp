@@ -1,0 +1,37 @@
+// One safetensors header, accepted and refused as the reference implementation does.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/catalog.hpp"
+
+namespace fst {
+
+constexpr std::uint64_t header_length_bytes = 8;
+constexpr std::uint64_t header_limit_bytes = 100'000'000;
+constexpr unsigned header_depth_limit = 127;
+
+struct MetadataEntry {
+  std::string name;
+  std::string value;
+};
+
+struct Header {
+  SourceFile file;
+  std::vector<SourceTensor> tensors;    ///< by offset
+  std::vector<MetadataEntry> metadata;  ///< as written: of a repeated name, the last counts
+  std::vector<std::string> warnings;
+};
+
+/// Parses `start`, the first bytes of a file of `file_bytes`. They include the whole header if the file does.
+/// Throws Error (checkpoint).
+Header parse_header(std::string start, std::uint64_t file_bytes, const std::string& path,
+                    bool allow_trailing_bytes);
+
+/// Reads the header and no more, so that a cold file stays cold.
+Header read_header(const std::string& path, bool allow_trailing_bytes);
+
+}  // namespace fst

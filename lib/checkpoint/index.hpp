@@ -1,0 +1,35 @@
+// A *.safetensors.index.json: which file supplies each tensor.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "sys/numbers.hpp"
+
+namespace fst {
+
+constexpr std::uint64_t index_limit_bytes = 256 * MiB;
+
+struct IndexEntry {
+  std::string name;
+  std::uint32_t file = 0;
+};
+
+struct Index {
+  std::vector<std::string> files;   ///< sorted, and relative to the index's folder
+  std::vector<IndexEntry> entries;  ///< as written, so a name can repeat
+  std::optional<std::uint64_t> total_size;
+};
+
+/// Throws Error (checkpoint), naming `path`.
+Index parse_index(std::string text, const std::string& path);
+Index read_index(const std::string& path);
+
+/// The normal form of a file name that `origin` gives. Throws Error (checkpoint) if it leads out of the
+/// folder or to something hidden.
+std::string path_within_folder(std::string_view name, std::string_view origin);
+
+}  // namespace fst

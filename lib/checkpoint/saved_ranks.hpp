@@ -1,0 +1,35 @@
+// Checkpoints that are already split into ranks: those of --save, and vLLM's sharded_state.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "checkpoint/header.hpp"
+
+namespace fst {
+
+/// Gives the tensors of a file that --save wrote their stored checksums. Leaves any other file alone.
+void apply_stored_checksums(Header& header);
+
+/// Files named model-rank-R-part-P.safetensors.
+class SavedRanks {
+ public:
+  SavedRanks(std::vector<std::string> paths, const Options& options);
+
+  /// The files of options.rank, or of every rank; by rank, then part.
+  [[nodiscard]] const std::vector<std::string>& paths() const { return wanted_; }
+
+  /// Checks that the headers of paths() are complete and belong together. Sets their tensors' ranks, and the
+  /// catalog's saved_tp.
+  void check(std::vector<Header>& headers, Catalog& catalog) const;
+
+ private:
+  [[nodiscard]] unsigned guess_tp(Catalog& catalog) const;
+
+  const Options& options_;
+  std::vector<std::string> wanted_;
+  std::vector<unsigned> ranks_found_;
+  std::string witness_;  ///< the first file of a rank that is not wanted
+};
+
+}  // namespace fst
