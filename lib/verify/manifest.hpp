@@ -26,6 +26,9 @@ struct Manifest {
   std::vector<ManifestEntry> entries;
 };
 
+/// Throws Error (usage), naming `path`. The entries come out sorted by rank and name.
+Manifest parse_manifest(std::string text, const std::string& path);
+
 /// Reads options.check before any data is read. Throws Error (usage) if it is no manifest, or if it was
 /// written with other settings than the layout's.
 Manifest read_manifest(const Options& options, const Layout& layout);
@@ -34,6 +37,9 @@ Manifest read_manifest(const Options& options, const Layout& layout);
 /// Entries of ranks that weren't loaded, or that include and exclude leave out, are not missed.
 std::string check_manifest(const Manifest& manifest, std::span<const Tensor> tensors, const Layout& layout,
                            const Options& options);
+
+/// Throws Error if options.write_manifest is no place for a manifest. Call it before any data is read.
+void check_manifest_target(const Options& options);
 
 /// Writes options.write_manifest, and gives a line for the report.
 std::string write_manifest(std::span<const Tensor> tensors, const Layout& layout, const Options& options);

@@ -1,0 +1,254 @@
+#include "verify/manifest.hpp"
+
+#include <algorithm>
+#include <cctype>
+#include <filesystem>
+#include <map>
+#include <utility>
+
+#include "checkpoint/crc_text.hpp"
+#include "checkpoint/file_name.hpp"
+#include "checkpoint/paths.hpp"
+#include "sys/fail.hpp"
+#include "sys/file.hpp"
+#include "sys/json_writer.hpp"
+#include "sys/numbers.hpp"
+#include "sys/selection.hpp"
+#include "sys/text.hpp"
+
+namespace fst {
+namespace {
+
+constexpr std::string_view manifest_format = "fst-manifest";
+constexpr std::uint64_t manifest_version = 1;
+constexpr std::uint64_t manifest_limit_bytes = 512 * MiB;
+
+using ManifestKey = std::pair<unsigned, std::string_view>;
+
+template <class Item>
+ManifestKey manifest_key(const Item& item) {
+  return {item.rank, item.name};
+}
+
+std::vector<const Tensor*> in_manifest_order(std::span<const Tensor> tensors) {
+  std::vector<const Tensor*> sorted;
+  sorted.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) sorted.push_back(&tensor);
+  std::ranges::sort(sorted, {}, [](const Tensor* tensor) { return manifest_key(*tensor); });
+  return sorted;
+}
+
+void require_checksums(const Options& options) {
+  if (options.verify == Verify::off)
+    fail(Failure::usage, "a manifest needs checksums. Leave out --verify off.");
+}
+
+[[noreturn]] void refuse_manifest(const std::string& path, std::string_view cause) {
+  fail(Failure::usage, "{}: {}. Restore the manifest, or write it again with --write-manifest.",
+       printable(path), cause);
+}
+
+ManifestEntry parse_manifest_entry(const Json& json, std::size_t position, const std::string& path) {
+  const Json* name = json.find("name");
+  if (name == nullptr || !name->is(Json::Type::string)) {
+    refuse_manifest(path, fmt::format("tensor number {} has no name", position + 1));
+  }
+  const auto require = [&](bool valid, std::string_view key) {
+    if (!valid) refuse_manifest(path, fmt::format("tensor {} has no valid {}", quote(name->text), key));
+  };
+  const auto field = [&](std::string_view key, Json::Type type) -> const Json& {
+    const Json* value = json.find(key);
+    require(value != nullptr && value->is(type), key);
+    return *value;
+  };
+
+  const std::uint64_t rank = field("rank", Json::Type::number).as_unsigned().value_or(UINT64_MAX);
+  require(rank <= INT32_MAX, "rank");
+  std::string dtype_name = field("dtype", Json::Type::string).text;
+  for (char& c : dtype_name) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
+  const std::optional<DType> dtype = dtype_named(dtype_name);
+  require(dtype.has_value(), "dtype");
+  const std::optional<std::uint32_t> crc = parse_crc(field("crc32", Json::Type::string).text);
+  require(crc.has_value(), "crc32");
+
+  ManifestEntry entry{static_cast<unsigned>(rank), name->text, *dtype, {}, *crc};
+  for (const Json& item : field("shape", Json::Type::array).items) {
+    const std::optional<std::uint64_t> extent = item.as_unsigned();
+    require(extent.has_value(), "shape");
+    entry.shape.push_back(*extent);
+  }
+  return entry;
+}
+
+/// The same text for settings that differ only in order or letter case.
+std::string describe_settings(const Settings& settings) {
+  std::map<std::string, std::string> sorted;
+  for (const auto& [name, value] : settings) sorted[lower(name)] = lower(value);
+  std::vector<std::string> words;
+  words.reserve(sorted.size());
+  for (const auto& [name, value] : sorted) {
+    words.push_back(
+        printable(value == "true" ? fmt::format("--{}", name) : fmt::format("--{} {}", name, value)));
+  }
+  return words.empty() ? "default options" : join(words, " ");
+}
+
+/// How a loaded tensor differs from its record; empty if it doesn't.
+std::string difference_from(const ManifestEntry& entry, const Tensor& tensor) {
+  if (entry.dtype != tensor.dtype || !std::ranges::equal(entry.shape, tensor.shape)) {
+    return fmt::format("{} {}, recorded as {} {}", name_of(tensor.dtype), format_shape(tensor.shape),
+                       name_of(entry.dtype), format_shape(entry.shape));
+  }
+  if (tensor.crc32 == entry.crc32) return {};
+  return fmt::format("crc32 {:08x}, recorded as {:08x}", tensor.crc32.value(), entry.crc32);
+}
+
+}  // namespace
+
+Manifest parse_manifest(std::string text, const std::string& path) {
+  const Json root = parse_json(std::move(text), path, Failure::usage);
+  const Json* format = root.find("format");
+  if (format == nullptr || lower(format->text) != manifest_format) {
+    fail(Failure::usage, "{} is not an fst manifest. Give --check a file that --write-manifest wrote.",
+         printable(path));
+  }
+  const Json* version_field = root.find("version");
+  const std::uint64_t version = version_field != nullptr ? version_field->as_unsigned().value_or(0) : 0;
+  if (version == 0) refuse_manifest(path, "it has no valid version");
+  if (version > manifest_version) {
+    fail(Failure::usage,
+         "{} is a manifest of version {}, newer than the {} that this fst reads. Upgrade fst.",
+         printable(path), version, manifest_version);
+  }
+
+  Manifest manifest{.path = path};
+  if (const Json* settings = root.find("settings")) {
+    if (!settings->is(Json::Type::object)) refuse_manifest(path, "its settings are not an object");
+    for (const Json& setting : settings->items) manifest.settings.emplace_back(setting.key, setting.text);
+  }
+  const Json* tensors = root.find("tensors");
+  if (tensors == nullptr || !tensors->is(Json::Type::array))
+    refuse_manifest(path, "it has no list of tensors");
+  std::vector<ManifestEntry>& entries = manifest.entries;
+  entries.reserve(tensors->items.size());
+  for (const Json& item : tensors->items) entries.push_back(parse_manifest_entry(item, entries.size(), path));
+
+  std::ranges::sort(entries, {}, manifest_key<ManifestEntry>);
+  if (const auto twice = std::ranges::adjacent_find(entries, {}, manifest_key<ManifestEntry>);
+      twice != entries.end()) {
+    refuse_manifest(path,
+                    fmt::format("it lists tensor {} of rank {} twice", quote(twice->name), twice->rank));
+  }
+  return manifest;
+}
+
+Manifest read_manifest(const Options& options, const Layout& layout) {
+  require_checksums(options);
+  Manifest manifest =
+      parse_manifest(read_text_file(options.check, manifest_limit_bytes, Failure::usage), options.check);
+  const std::string recorded = describe_settings(manifest.settings);
+  if (const std::string current = describe_settings(layout.settings); recorded != current) {
+    fail(Failure::usage,
+         "{} was written with {}, but this load has {}, which gives other bytes. Use the same options, or "
+         "write a "
+         "manifest for these.",
+         printable(options.check), recorded, current);
+  }
+  return manifest;
+}
+
+std::string check_manifest(const Manifest& manifest, std::span<const Tensor> tensors, const Layout& layout,
+                           const Options& options) {
+  std::vector<std::string> changed;
+  std::vector<std::string> missing;
+  std::vector<std::string> extra;
+  const auto label = [&](const auto& item) {
+    return quote(item.name) + (layout.tp > 1 || item.rank > 0 ? fmt::format(" of rank {}", item.rank) : "");
+  };
+  auto entry = manifest.entries.begin();
+  const auto pass_entries_before = [&](std::optional<ManifestKey> key) {
+    for (; entry != manifest.entries.end() && (!key || manifest_key(*entry) < *key); ++entry) {
+      const bool for_another_process =
+          entry->rank < layout.tp && !std::ranges::binary_search(layout.ranks, entry->rank);
+      if (!for_another_process && is_selected(options, entry->name)) missing.push_back(label(*entry));
+    }
+  };
+  for (const Tensor* tensor : in_manifest_order(tensors)) {
+    pass_entries_before(manifest_key(*tensor));
+    if (entry == manifest.entries.end() || manifest_key(*entry) != manifest_key(*tensor)) {
+      extra.push_back(label(*tensor));
+    } else if (const std::string difference = difference_from(*entry++, *tensor); !difference.empty()) {
+      changed.push_back(fmt::format("{}: {}", label(*tensor), difference));
+    }
+  }
+  pass_entries_before(std::nullopt);
+
+  if (changed.empty() && missing.empty() && extra.empty()) {
+    const std::size_t left_out = manifest.entries.size() - tensors.size();
+    return fmt::format(
+        "{} equal to the manifest {}{}", format_count(tensors.size(), "tensor"), printable(manifest.path),
+        left_out > 0 ? fmt::format(", which lists {} more that were not chosen", left_out) : "");
+  }
+  const auto lines = [](std::string_view kind, const std::vector<std::string>& items) {
+    const std::string start = fmt::format("\n  {:8} ", kind);
+    return items.empty() ? "" : start + join(items, start, 100);
+  };
+  fail(Failure::integrity,
+       "the tensors differ from the manifest {}: {} changed, {} missing, {} extra.{}{}{}\nDownload the "
+       "checkpoint "
+       "again or, if the change is meant, write a new manifest.",
+       printable(manifest.path), changed.size(), missing.size(), extra.size(), lines("changed", changed),
+       lines("missing", missing), lines("extra", extra));
+}
+
+void check_manifest_target(const Options& options) {
+  require_checksums(options);
+  const std::string& path = options.write_manifest;
+  if (classify_name(file_name_of(path))) {
+    fail(Failure::usage,
+         "{} is a name for a checkpoint's file. Give --write-manifest another, such as manifest.json.",
+         printable(path));
+  }
+  if (is_folder(path))
+    fail(Failure::usage, "{} is a folder. Give --write-manifest a file's name.", printable(path));
+  if (!is_folder(folder_of(path))) {
+    fail(Failure::system, "{}: cannot write: its folder doesn't exist. Create it, or choose another place.",
+         printable(path));
+  }
+  if (std::error_code ignored; !std::filesystem::is_regular_file(path, ignored)) return;
+
+  // Going by content protects the checkpoint's files under any name, the extensionless blobs of a cache too.
+  const File file = File::open(path, Failure::system);
+  std::string start(std::min(file.identity().size, 4 * KiB), '\0');
+  file.read(0, std::as_writable_bytes(std::span(start)));
+  const bool is_manifest = start.find('\0') == std::string::npos &&
+                           lower(start).find(fmt::format("\"{}\"", manifest_format)) != std::string::npos;
+  if (!is_manifest && !trim(start).empty()) {
+    fail(Failure::usage,
+         "{} exists and is not a manifest, so it is not overwritten. Remove it, or give --write-manifest "
+         "another name.",
+         printable(path));
+  }
+}
+
+std::string write_manifest(std::span<const Tensor> tensors, const Layout& layout, const Options& options) {
+  check_manifest_target(options);
+  JsonWriter json(2);
+  json.begin_object().field("format", manifest_format).field("version", manifest_version);
+  json.key("settings").begin_object();
+  for (const auto& [name, value] : layout.settings) json.field(name, std::string_view(value));
+  json.end().key("tensors").begin_array();
+  for (const Tensor* tensor : in_manifest_order(tensors)) {
+    const std::string crc = fmt::format("{:08x}", tensor->crc32.value());
+    json.begin_object()
+        .field("rank", tensor->rank)
+        .field("name", tensor->name)
+        .field("dtype", name_of(tensor->dtype));
+    json.field("shape", tensor->shape).field("crc32", std::string_view(crc)).end();
+  }
+  replace_file(options.write_manifest, json.finish());
+  return fmt::format("wrote a manifest of {} to {}", format_count(tensors.size(), "tensor"),
+                     printable(options.write_manifest));
+}
+
+}  // namespace fst
