@@ -10,6 +10,7 @@
 #include <ranges>
 
 #include "backends/host/crc.hpp"
+#include "checkpoint/file_name.hpp"
 #include "save/model_files.hpp"
 #include "save/shards.hpp"
 #include "save/staging.hpp"
@@ -155,10 +156,10 @@ class ShardSaver final : public Saver {
     if (!fs::exists(target_)) return replaced;
     for (const auto& entry : fs::directory_iterator(target_)) {
       const std::string name = entry.path().filename();
-      if (const auto rank = rank_of_shard_file(name)) {
-        if (*rank < layout_.tp && !std::ranges::binary_search(layout_.ranks, *rank)) {
+      if (const std::optional<RankPart> place = rank_part_in(name)) {
+        if (place->rank < layout_.tp && !std::ranges::binary_search(layout_.ranks, place->rank)) {
           // Another process's to write. With --force, it may yet replace what is there.
-          if (options_.force || !name.ends_with("-part-0.safetensors")) continue;
+          if (options_.force || place->part != 0) continue;
           if (shard_metadata(entry.path(), "fst.set") == set_.id()) continue;
         }
       } else {

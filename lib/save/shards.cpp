@@ -4,6 +4,7 @@
 #include <cstring>
 #include <functional>
 
+#include "checkpoint/header.hpp"
 #include "sys/fail.hpp"
 #include "sys/json_writer.hpp"
 #include "sys/numbers.hpp"
@@ -12,7 +13,6 @@
 namespace fst {
 namespace {
 
-constexpr std::uint64_t format_header_limit = 100'000'000;
 constexpr std::uint64_t header_budget = 64'000'000;
 constexpr std::uint64_t data_alignment = 4 * KiB;
 
@@ -95,28 +95,11 @@ std::vector<Shard> fill_shards(const Layout& layout, std::uint64_t part_bytes) {
 
 std::string Shard::file_name() const { return fmt::format("model-rank-{}-part-{}.safetensors", rank, part); }
 
-std::optional<std::uint64_t> rank_of_shard_file(std::string_view name) {
-  constexpr std::string_view extension = ".safetensors";
-  if (!name.ends_with(extension)) return std::nullopt;
-  const auto words = split(name.substr(0, name.size() - extension.size()), '-');
-  const bool matches = words.size() == 5 && words[0] == "model" && words[1] == "rank" && words[3] == "part" &&
-                       parse_unsigned(words[4]);
-  return matches ? parse_unsigned(words[2]) : std::nullopt;
-}
-
 std::string shard_metadata(const std::string& path, std::string_view key) {
   try {
-    const File file = File::open(path, Failure::checkpoint);
-    std::uint64_t length = 0;
-    if (file.identity().size < sizeof length) return {};
-    file.read(0, std::as_writable_bytes(std::span(&length, 1)));
-    if (length > std::min(format_header_limit, file.identity().size - sizeof length)) return {};
-    std::string text(length, ' ');
-    file.read(sizeof length, std::as_writable_bytes(std::span(text)));
-    const Json header = parse_json(std::move(text), path, Failure::checkpoint);
-    const Json* metadata = header.find("__metadata__");
-    const Json* value = metadata != nullptr ? metadata->find(key) : nullptr;
-    return value != nullptr ? value->text : "";
+    const Header header = read_header(path, true);
+    const auto entry = std::ranges::find(header.metadata, key, &MetadataEntry::name);
+    return entry != header.metadata.end() ? entry->value : "";
   } catch (const Error& error) {
     if (error.failure() != Failure::checkpoint) throw;
     return {};
@@ -141,11 +124,11 @@ ShardSet::ShardSet(const Catalog& catalog, const Layout& layout, std::uint64_t p
       offset += layout.outputs[output].bytes;
     }
     shard.data_offset = header(shard, blank_crcs).size();
-    if (shard.data_offset > format_header_limit) {
+    if (shard.data_offset > header_limit_bytes) {
       fail(Failure::usage,
            "tensor {} cannot be saved: its name and shape need a header over the format's limit of {} bytes. "
            "Leave it out with --exclude.",
-           quote(layout.outputs[shard.outputs.at(0)].name), format_header_limit);
+           quote(layout.outputs[shard.outputs.at(0)].name), header_limit_bytes);
     }
   }
 }

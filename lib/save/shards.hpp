@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -28,9 +27,6 @@ struct ShardPlace {
   std::uint32_t shard = 0;
   std::uint64_t offset = 0;  ///< from the start of the shard's data
 };
-
-/// The rank in a name that Shard::file_name could have given.
-std::optional<std::uint64_t> rank_of_shard_file(std::string_view name);
 
 /// A value in a safetensors file's metadata; empty if it has none, or if the file is damaged.
 std::string shard_metadata(const std::string& path, std::string_view key);
