@@ -17,4 +17,4 @@ fst_component(report report)
 fst_component(api api)
 
 target_compile_definitions(fst_api PRIVATE FST_VERSION="${PROJECT_VERSION}")
-include(plan/rules/Embed.cmake OPTIONAL)
+include(plan/rules/Embed.cmake)

@@ -1,39 +1,214 @@
 #include "plan/layout.hpp"
 
+#include <algorithm>
+
+#include "plan/steps.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/selection.hpp"
+#include "sys/text.hpp"
 
 namespace fst {
+namespace plan {
 
-bool layout_needs_config(const Catalog&, const Options&) { return false; }
+std::string_view Job::keep(std::string_view text) const {
+  char* copy = std::pmr::polymorphic_allocator<char>(layout.storage.get()).allocate(text.size());
+  std::ranges::copy(text, copy);
+  return {copy, text.size()};
+}
 
-Layout make_layout(const Catalog& catalog, const Json&, const Json&, const Options& options) {
-  if (options.tp > 1 || options.layout != Naming::hf || options.pad_rows || options.quantize ||
-      options.dequantize || options.fp8 != Fp8::keep) {
-    fail(Failure::usage, "This build lays out whole tensors only.");
+std::span<std::uint64_t> Job::keep(Shape shape) const {
+  auto* copy = std::pmr::polymorphic_allocator<std::uint64_t>(layout.storage.get()).allocate(shape.size());
+  std::ranges::copy(shape, copy);
+  return {copy, shape.size()};
+}
+
+std::uint64_t Job::numbered_experts() const {
+  const std::uint64_t seen = layers.numbered_experts();
+  return seen == 0 ? 0 : std::max(seen, model.experts().value_or(0));
+}
+
+namespace {
+
+bool shards(const Catalog& catalog, const Options& options) {
+  return options.tp > 1 && catalog.saved_tp == 0;
+}
+
+bool fuses(const Catalog& catalog, const Options& options) {
+  return options.layout == Naming::vllm && catalog.saved_tp == 0;
+}
+
+void check_options(const Catalog& catalog, const Options& options) {
+  const auto refuse_if = [](bool wrong, std::string_view message) {
+    if (wrong) fail(Failure::usage, "{}", message);
+  };
+  refuse_if(
+      options.quantize && options.dequantize,
+      "--quantize and --dequantize contradict each other. To change a quantisation, --dequantize and --save, "
+      "then --quantize the result.");
+  refuse_if(options.dequantize && options.fp8 == Fp8::fnuz,
+            "--dequantize leaves no FP8 weights for --fp8 fnuz to convert. Give one of the two.");
+  refuse_if(options.quantize == DType::f8_e4m3 && options.fp8 == Fp8::fnuz,
+            "--quantize fp8 makes OCP FP8, which --fp8 fnuz contradicts. Use --quantize fp8-fnuz.");
+  refuse_if(options.scale != Scale::channel && !options.quantize,
+            "--scale chooses the scales that --quantize makes. Add --quantize, or leave --scale out.");
+  refuse_if(options.quantize && catalog.saved_tp > 1,
+            "--quantize takes scales from whole weights, and this folder holds ranks' slices. Quantise the "
+            "original checkpoint.");
+  if (catalog.saved_tp != 0 && options.tp != 0 && options.tp != catalog.saved_tp) {
+    fail(Failure::usage,
+         "{} is already split for TP {}, so it cannot be loaded with --tp {}. Leave --tp out, or split the "
+         "original checkpoint.",
+         printable(catalog.label), catalog.saved_tp, options.tp);
   }
-  Layout layout;
-  layout.tp = std::max(catalog.saved_tp, 1U);
+}
+
+void choose_ranks(const Catalog& catalog, const Options& options, Layout& layout) {
+  layout.tp = std::max({catalog.saved_tp, options.tp, 1U});
+  if (options.rank && *options.rank >= layout.tp) {
+    fail(Failure::usage,
+         "There is no --rank {} with TP {}: ranks go from 0 to {}. Give a lower rank or a larger --tp.",
+         *options.rank, layout.tp, layout.tp - 1);
+  }
   for (unsigned rank = 0; rank < layout.tp; ++rank) {
     if (options.rank.value_or(rank) == rank) layout.ranks.push_back(rank);
   }
-  if (options.dtype) layout.settings.emplace_back("dtype", lower(name_of(*options.dtype)));
-  for (const unsigned rank : layout.ranks) {
-    for (std::uint32_t index = 0; index < catalog.tensors.size(); ++index) {
-      const SourceTensor& source = catalog.tensors[index];
-      if (source.rank != rank || !is_selected(options, source.name)) continue;
-      const bool floating = source.dtype == DType::f64 || source.dtype == DType::f32 ||
-                            source.dtype == DType::f16 || source.dtype == DType::bf16;
-      const DType dtype = floating ? options.dtype.value_or(source.dtype) : source.dtype;
-      const std::uint64_t count = element_count(source.shape);
-      layout.outputs.push_back({source.name, source.shape, dtype, rank, bytes_of(dtype, count), 0,
-                                static_cast<std::uint32_t>(layout.parts.size()), count > 0 ? 1U : 0U});
-      if (count == 0) continue;
-      layout.parts.push_back({index, static_cast<std::uint32_t>(layout.outputs.size() - 1), count, 0, 1, 0,
-                              count, 0, count, dtype == source.dtype ? Conversion::none : Conversion::cast});
-    }
+}
+
+Settings settings_of(const Options& options, unsigned tp, const std::string& rules_digest) {
+  Settings settings;
+  if (tp > 1) settings.emplace_back("tp", std::to_string(tp));
+  if (tp > 1 && options.ep) settings.emplace_back("ep", "true");
+  if (!rules_digest.empty()) settings.emplace_back("rules", rules_digest);
+  if (options.layout != Naming::hf) settings.emplace_back("layout", name_of(options.layout));
+  if (options.dtype) settings.emplace_back("dtype", lower(name_of(*options.dtype)));
+  if (options.fp8 == Fp8::fnuz) settings.emplace_back("fp8", name_of(options.fp8));
+  if (options.dequantize) settings.emplace_back("dequantize", "true");
+  if (options.quantize) {
+    const DType type = *options.quantize;
+    settings.emplace_back("quantize", type == DType::i8        ? "int8"
+                                      : type == DType::f8_e4m3 ? "fp8"
+                                                               : "fp8-fnuz");
   }
+  if (options.scale != Scale::channel) settings.emplace_back("scale", name_of(options.scale));
+  return settings;
+}
+
+/// Tensors as they are: no name needs looking at, which matters when there are a million.
+void lay_out_whole(const Catalog& catalog, const Options& options, Layout& layout) {
+  layout.outputs.reserve(catalog.tensors.size());
+  layout.parts.reserve(catalog.tensors.size());
+  for (std::uint32_t index = 0; index < catalog.tensors.size(); ++index) {
+    const SourceTensor& source = catalog.tensors[index];
+    if (!is_selected(options, source.name)) continue;
+    const auto output = static_cast<std::uint32_t>(layout.outputs.size());
+    const std::uint64_t count = element_count(source.shape);
+    layout.outputs.push_back({source.name, source.shape, source.dtype, 0, source.bytes, 0,
+                              static_cast<std::uint32_t>(layout.parts.size()), count > 0 ? 1U : 0U});
+    if (count > 0) layout.parts.push_back({index, output, count, 0, 1, 0, count, 0, count});
+  }
+}
+
+void add_builtin_rules(const Catalog& catalog, const Options& options, const Model& model, RuleSet& rules,
+                       Layout& layout) {
+  const bool by_family = shards(catalog, options) || fuses(catalog, options);
+  if (catalog.adapter && rules.rules.empty()) {
+    if (by_family)
+      layout.notes.emplace_back("An adapter goes whole to every rank, unless --rules splits it.");
+    return;
+  }
+  const bool users_own = !rules.rules.empty();
+  const std::string type = model.type();
+  if (rules.add_builtin(type) || !by_family || users_own) return;
+  layout.notes.push_back(fmt::format(
+      "{}, so only the common names (q_proj, down_proj, embed_tokens, ...) have rules. --rules adds others.",
+      type.empty() ? "No config gives a model_type" : "The model_type " + quote(type) + " is not built in"));
+}
+
+void report_unused(const Job& job, std::size_t users_rules) {
+  std::vector<bool> used(job.rules.rules.size());
+  bool experts = false;
+  for (std::size_t index = 0; index < job.catalog.tensors.size(); ++index) {
+    const Rule* rule = job.layers.of(index).rule;
+    if (rule == nullptr) continue;
+    used[rule - job.rules.rules.data()] = true;
+    experts |= rule->experts != Experts::none;
+  }
+  std::vector<std::string> labels;
+  for (std::size_t index = 0; index < users_rules; ++index) {
+    if (!used[index]) labels.push_back(quote(job.rules.rules[index].label));
+  }
+  if (!labels.empty()) {
+    job.layout.warnings.push_back(fmt::format(
+        "These rules apply to no tensor: {}. A rule matches the last dotted components of a name, in "
+        "the same letter case, and the first rule that matches wins.",
+        join(labels, ", ", 5)));
+  }
+  if (job.options.ep && !experts && shards(job.catalog, job.options)) {
+    job.layout.notes.emplace_back("--ep changes nothing, as no rule finds experts in this checkpoint.");
+  }
+}
+
+std::vector<bool> choose(const Job& job) {
+  std::vector<bool> chosen;
+  chosen.reserve(job.catalog.tensors.size());
+  for (const SourceTensor& tensor : job.catalog.tensors) {
+    const bool wanted = job.catalog.saved_tp == 0 || job.options.rank.value_or(tensor.rank) == tensor.rank;
+    chosen.push_back(wanted && is_selected(job.options, tensor.name));
+  }
+  return chosen;
+}
+
+void keep_names(Job& job) {
+  job.targets.reserve(job.items.size());
+  for (std::uint32_t index = 0; index < job.items.size(); ++index) {
+    job.targets.push_back({job.items[index].name, index});
+  }
+  if (job.catalog.saved_tp < 2) return;
+  std::ranges::stable_sort(job.targets, {}, [&](const Target& target) {
+    return job.catalog.tensors[job.items[target.first_item].source].rank;
+  });
+}
+
+}  // namespace
+}  // namespace plan
+
+bool layout_needs_config(const Catalog& catalog, const Options& options) {
+  return plan::shards(catalog, options) || plan::fuses(catalog, options) || options.dequantize ||
+         options.quantize;
+}
+
+Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_rules,
+                   const Options& options) {
+  using namespace plan;
+  check_options(catalog, options);
+  Layout layout;
+  choose_ranks(catalog, options, layout);
+  RuleSet rules;
+  const std::string digest = user_rules.is(Json::Type::null) ? "" : rules.add(user_rules, options.rules);
+  layout.settings = settings_of(options, layout.tp, digest);
+  if (catalog.saved_tp != 0 && (options.layout == Naming::vllm || options.ep)) {
+    layout.notes.emplace_back("Saved ranks load as they were saved: --layout and --ep change nothing.");
+  }
+  const bool needs_rules = layout_needs_config(catalog, options) || options.pad_rows;
+  if (!needs_rules && layout.tp == 1 && !options.dtype && options.fp8 != Fp8::fnuz) {
+    lay_out_whole(catalog, options, layout);
+    return layout;
+  }
+
+  const Model model(config);
+  const std::size_t users_rules = rules.rules.size();
+  if (needs_rules) add_builtin_rules(catalog, options, model, rules, layout);
+  const Layers layers(catalog, rules);
+  Job job{catalog, options, model, rules, layers, layout};
+  report_unused(job, users_rules);
+  const bool for_vllm = fuses(catalog, options);
+  convert(job, for_vllm ? choose_for_vllm(job) : choose(job));
+  if (for_vllm) flatten_blocks_for_vllm(job);
+  Slicer slicer(model, layout.tp);
+  if (shards(catalog, options)) shard(job, slicer);
+  for_vllm ? fuse_for_vllm(job) : keep_names(job);
+  emit(job);
   return layout;
 }
 

@@ -1,0 +1,203 @@
+// Which conversion each tensor gets.
+#include <algorithm>
+
+#include "plan/scales.hpp"
+#include "plan/steps.hpp"
+#include "sys/fail.hpp"
+#include "sys/numbers.hpp"
+#include "sys/text.hpp"
+
+namespace fst::plan {
+namespace {
+
+constexpr std::string_view not_linear_words[] = {
+    "emb",   "norm",     "head", "router", "gating",   "wte",   "wpe",     "classifier", "score",
+    "token", "position", "bias", "lora",   "codebook", "logit", "predict", "table",      "pooler"};
+constexpr std::string_view linear_words[] = {"proj", "linear", "dense", "fc"};
+
+bool weight_is(const Layer& layer, DType type) {
+  return layer.weight != nullptr && layer.weight->dtype == type;
+}
+
+bool is_scale_type(DType type) { return (is_float(type) && type != DType::f64) || type == DType::f8_e8m0; }
+
+/// Whether --dequantize replaces the layer's weight.
+bool is_scaled(const Layer& layer) {
+  return layer.weight != nullptr && layer.scale != nullptr &&
+         (is_fp8(layer.weight->dtype) || layer.weight->dtype == DType::i8);
+}
+
+bool is_packed(const Layer& layer) {
+  if (layer.weight == nullptr || is_float(layer.weight->dtype)) return false;
+  return layer.has(Role::qweight) || layer.has(Role::opaque) ||
+         (layer.scale != nullptr && !is_scaled(layer)) || (layer.has(Role::packed) && layer.scale != nullptr);
+}
+
+class Converter {
+ public:
+  explicit Converter(Job& job) : job_(job), options_(job.options) {
+    if (options_.dequantize) block_ = job.model.block();
+    if (options_.dequantize) symmetric_ = job.model.symmetric();
+    if (options_.quantize) vocabulary_ = job.model.vocabulary();
+    const auto any_weight = [&](DType type) {
+      return std::ranges::any_of(job.layers.all(),
+                                 [&](const Layer& layer) { return weight_is(layer, type); });
+    };
+    // A checkpoint that is FNUZ already has had its cache's scales doubled.
+    double_cache_scales_ =
+        options_.fp8 == Fp8::fnuz && (any_weight(DType::f8_e4m3) || !any_weight(DType::f8_e4m3fnuz));
+  }
+
+  void add(std::uint32_t index) {
+    const SourceTensor& source = job_.catalog.tensors[index];
+    const auto& [layer, rule, role] = job_.layers.of(index);
+    Item item{.name = source.name,
+              .shape = source.shape,
+              .layer = layer,
+              .rule = rule,
+              .source = index,
+              .role = role,
+              .dtype = source.dtype};
+    if (options_.dequantize && is_scaled(*layer) && role >= Role::scale && role != Role::cache_scale) return;
+    if (options_.dequantize && is_weight(role)) dequantize(item);
+    if (options_.fp8 == Fp8::fnuz) to_fnuz(item);
+    if (options_.quantize && is_weight(role) && is_linear(*layer, vocabulary_)) return quantize(item);
+    if (options_.dtype && role <= Role::factor && is_float(source.dtype) && source.dtype != *options_.dtype) {
+      item.conversion = Conversion::cast;
+      item.dtype = *options_.dtype;
+    }
+    job_.items.push_back(item);
+  }
+
+  void finish() const {
+    auto& warnings = job_.layout.warnings;
+    if (options_.quantize && !job_.layout.quantized_to) {
+      warnings.emplace_back(
+          "--quantize found no linear weights. Name them in --rules, with \"linear\": true.");
+    }
+    if (!unscaled_.empty()) {
+      warnings.push_back(
+          fmt::format("--dequantize left these INT8 weights as they are, as they have no scale: {}.",
+                      join(unscaled_, ", ", 3)));
+    }
+  }
+
+ private:
+  void dequantize(Item& item) {
+    const Layer& layer = *item.layer;
+    const auto refuse = [&](std::string_view cause) {
+      fail(Failure::usage,
+           "--dequantize cannot convert {}: {}. Load it as it is, or leave it out with --exclude.",
+           quote(item.name), cause);
+    };
+    if (is_packed(layer)) {
+      refuse("it is in a packed format (such as GPTQ, AWQ, MXFP4 or bitsandbytes), not plain FP8 or INT8");
+    }
+    if (!is_scaled(layer)) {
+      if (is_fp8(item.dtype)) refuse("the checkpoint has no scale for it, such as a weight_scale");
+      if (item.dtype == DType::i8 && item.name.ends_with("weight")) unscaled_.push_back(quote(item.name));
+      return;
+    }
+    if (layer.has(Role::zero_point) && !symmetric_) refuse("it has zero points, so it may be asymmetric");
+    if (layer.has(Role::group_index)) refuse("its groups are reordered by a g_idx");
+    if (layer.several_scales || layer.has(Role::global_scale))
+      refuse("it has more than one tensor of scales");
+    if (!is_scale_type(layer.scale->dtype)) {
+      refuse(fmt::format("its scales are {}, not F32, F16, BF16 or F8_E8M0", name_of(layer.scale->dtype)));
+    }
+    item.conversion = Conversion::dequantize;
+    item.dtype = options_.dtype.value_or(DType::bf16);
+    item.scale_source = static_cast<std::uint32_t>(layer.scale - job_.catalog.tensors.data());
+    if (layer.weight->bytes > 0) item.grid = stored_grid(layer, block_);
+  }
+
+  void to_fnuz(Item& item) const {
+    const bool of_e4m3 = weight_is(*item.layer, DType::f8_e4m3);
+    if (of_e4m3 && is_weight(item.role)) {
+      if (item.layer->scale == nullptr) {
+        fail(Failure::usage,
+             "--fp8 fnuz cannot convert {}, which has no scale: relabelling E4M3 as E4M3FNUZ halves each "
+             "value, "
+             "and only doubling a weight_scale makes up for that. Use --fp8 keep, or --exclude it.",
+             quote(item.name));
+      }
+      item.conversion = Conversion::to_fnuz;
+      item.dtype = DType::f8_e4m3fnuz;
+    } else if (item.role == Role::cache_scale
+                   ? double_cache_scales_
+                   : of_e4m3 && (item.role == Role::scale || item.role == Role::input_scale)) {
+      if (!is_scale_type(item.dtype)) {
+        fail(
+            Failure::usage,
+            "--fp8 fnuz cannot double the scale {}: it is {}, not F32, F16, BF16 or F8_E8M0. Use --fp8 keep.",
+            quote(item.name), name_of(item.dtype));
+      }
+      item.conversion = Conversion::double_scale;
+    }
+  }
+
+  void quantize(Item item) {
+    const Layer& layer = *item.layer;
+    if (!is_float(item.dtype) || layer.has(Role::scale) || layer.has(Role::factor)) {
+      fail(Failure::usage,
+           "--quantize cannot convert {}: it is {}{}, so it is quantised already. Start from unquantised "
+           "weights, or make some with --dequantize --save.",
+           quote(item.name), name_of(item.dtype), is_float(item.dtype) ? " with a scale" : "");
+    }
+    item.conversion = Conversion::quantize;
+    item.dtype = *options_.quantize;
+    item.grid = new_grid(layer, options_.scale);
+    job_.items.push_back(item);
+    job_.layout.quantized_to = item.dtype;
+
+    std::span<std::uint64_t> shape = job_.keep(item.shape);
+    shape.end()[-2] /= item.grid.block_rows;
+    shape.back() /= item.grid.block_cols;
+    item.shape = options_.scale == Scale::tensor && shape.size() == 2 ? shape.first(1) : shape;
+    item.name = job_.keep(std::string(item.name) + "_scale");
+    item.role = Role::scale;
+    item.conversion = Conversion::make_scale;
+    item.dtype = DType::f32;
+    job_.items.push_back(item);
+  }
+
+  Job& job_;
+  const Options& options_;
+  std::optional<BlockSize> block_;
+  std::optional<std::uint64_t> vocabulary_;
+  bool symmetric_ = false;
+  bool double_cache_scales_ = false;
+  std::vector<std::string> unscaled_;
+};
+
+}  // namespace
+
+bool is_linear(const Layer& layer, std::optional<std::uint64_t> vocabulary) {
+  const SourceTensor* weight = layer.weight;
+  if (weight == nullptr || weight->bytes == 0) return false;
+  const std::size_t dimensions = layer.experts() == Experts::stacked ? 3 : 2;
+  if (weight->shape.size() != dimensions && !layer.has(Role::packed)) return false;
+  if (layer.rule != nullptr && layer.rule->linear) {
+    return *layer.rule->linear && (weight->shape.size() == dimensions || !is_float(weight->dtype));
+  }
+
+  // With no rule to say, it takes a matrix called weight, in a numbered block or named like a linear layer.
+  if (!weight->name.ends_with(".weight") || weight->shape[0] == vocabulary) return false;
+  const std::string name = lower(layer.name);
+  const auto in_name = [&](std::string_view word) { return name.find(word) != std::string::npos; };
+  if (std::ranges::any_of(not_linear_words, in_name)) return false;
+  const auto components = split(name, '.');
+  if (std::ranges::count(components, "gate") > 0) return false;
+  return std::ranges::any_of(linear_words, in_name) || !last_number_in(components).empty();
+}
+
+void convert(Job& job, const std::vector<bool>& chosen) {
+  Converter converter(job);
+  job.items.reserve(chosen.size() * (job.options.quantize ? 2 : 1));
+  for (std::uint32_t index = 0; index < chosen.size(); ++index) {
+    if (chosen[index]) converter.add(index);
+  }
+  converter.finish();
+}
+
+}  // namespace fst::plan

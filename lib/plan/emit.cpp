@@ -1,0 +1,224 @@
+// Turns targets into each rank's outputs and parts. This runs once a tensor a rank, so it looks nothing up.
+#include <algorithm>
+
+#include "plan/steps.hpp"
+#include "sys/fail.hpp"
+#include "sys/numbers.hpp"
+#include "sys/text.hpp"
+
+namespace fst::plan {
+namespace {
+
+constexpr std::uint64_t piece_limit = 32'000'000;
+constexpr std::uint64_t padded_stride_multiple = 512;
+constexpr std::uint64_t row_padding = 256;
+
+void check_pieces(std::uint64_t count) {
+  if (count <= piece_limit) return;
+  fail(Failure::usage,
+       "The plan would have more than the limit of {}. Load one --rank at a time, or --include less.",
+       format_count(piece_limit, "piece"));
+}
+
+/// As vLLM does on ROCm: FP8 linear layers, and experts that aren't quantised.
+bool takes_padding(const Item& item) {
+  if (item.role != Role::weight || item.shape.size() < 2) return false;
+  if (item.layer->experts() != Experts::none) return is_float(item.dtype) && item.shape.size() <= 3;
+  return is_fp8(item.dtype) && is_linear(*item.layer, std::nullopt);
+}
+
+/// A tensor seen as [outer, extent, inner] around an axis.
+struct Around {
+  std::uint64_t outer = 1;
+  std::uint64_t extent = 1;
+  std::uint64_t inner = 1;
+
+  explicit Around(const Item& item) {
+    for (int axis = 0; axis < std::ssize(item.shape); ++axis) {
+      (axis < item.axis ? outer : axis == item.axis ? extent : inner) *= item.shape[axis];
+    }
+  }
+};
+
+std::uint64_t extent_on(const Item& item, unsigned rank) {
+  if (item.slicing != nullptr) return item.slicing->extent(rank);
+  return item.axis == no_axis ? 1 : item.shape[item.axis];
+}
+
+/// Where a range of an item goes: to `at` along its axis, in a tensor that starts at `base`.
+struct Destination {
+  std::uint64_t base = 0;
+  std::uint64_t at = 0;
+  std::uint64_t extent = 0;
+  bool padded = false;
+};
+
+class Emitter {
+ public:
+  explicit Emitter(const Job& job) : job_(job), outputs_(job.layout.outputs), parts_(job.layout.parts) {}
+
+  void run() {
+    const bool saved = job_.catalog.saved_tp != 0;
+    reserve(saved ? 1 : job_.layout.ranks.size());
+    latest_.resize(job_.targets.size());
+    std::size_t index = 0;
+    for (const unsigned rank : job_.layout.ranks) {
+      // A saved folder's targets come sorted by rank.
+      for (index = saved ? index : 0; index < job_.targets.size(); ++index) {
+        const Target& target = job_.targets[index];
+        if (saved && job_.catalog.tensors[job_.items[target.first_item].source].rank != rank) break;
+        add(target, rank, latest_[index]);
+      }
+    }
+  }
+
+ private:
+  void reserve(std::uint64_t ranks) {
+    std::uint64_t outputs = 0;
+    std::uint64_t parts = 0;
+    for (const Target& target : job_.targets) {
+      outputs += target.depth == 0 && job_.items[target.first_item].holders != nullptr ? 1 : ranks;
+    }
+    for (const Item& item : job_.items) {
+      parts +=
+          (item.holders != nullptr ? 1 : ranks) * (item.slicing != nullptr ? item.slicing->strips.size() : 1);
+    }
+    check_pieces(std::max(outputs, parts));
+    outputs_.reserve(outputs);
+    parts_.reserve(parts);
+  }
+
+  /// `latest` is the target's shape on the rank before, which ranks share when they can.
+  void add(const Target& target, unsigned rank, Shape& latest) {
+    const Item* items = &job_.items[target.first_item];
+    const Item& first = items[0];
+    Range experts{0, std::max(target.depth, 1U)};
+    if (first.holders != nullptr) {
+      const Range held = first.holders->strips[0].of(rank);
+      if (target.depth == 0 && (*first.layer->expert < held.begin || *first.layer->expert >= held.end))
+        return;
+      if (target.depth > 0) experts = held;
+    }
+    std::uint64_t extent = 0;
+    for (std::uint32_t slot = 0; slot < target.width; ++slot) extent += extent_on(items[slot], rank);
+
+    latest = shape_of(first, extent, target.depth > 0 ? experts.size() : 0, latest);
+    const std::uint64_t count = element_count(latest);
+    Output output{target.name,
+                  latest,
+                  first.dtype,
+                  rank,
+                  bytes_of(first.dtype, count),
+                  0,
+                  static_cast<std::uint32_t>(parts_.size())};
+    if (job_.options.pad_rows && count > 0 && takes_padding(first)) {
+      const std::uint64_t row_bytes = bytes_of(first.dtype, latest.back());
+      if (row_bytes % padded_stride_multiple == 0) output.row_stride = row_bytes + row_padding;
+    }
+    Destination to{0, 0, extent, output.row_stride != 0};
+    for (std::uint64_t expert = experts.begin; count > 0 && expert < experts.end; ++expert) {
+      if (expert > experts.begin) to.base += count / experts.size();
+      to.at = 0;
+      for (const Item& item : std::span(items + expert * target.width, target.width)) place(item, rank, to);
+    }
+    output.part_count = static_cast<std::uint32_t>(parts_.size()) - output.first_part;
+    outputs_.push_back(output);
+  }
+
+  Shape shape_of(const Item& item, std::uint64_t extent, std::uint64_t experts, Shape latest) {
+    if (item.axis == no_axis && experts == 0 && !item.transposed) return item.shape;
+    shape_.assign(item.shape.begin(), item.shape.end());
+    if (item.axis != no_axis) shape_[item.axis] = extent;
+    if (item.transposed) std::swap(shape_.end()[-2], shape_.back());
+    if (experts > 0) shape_.insert(shape_.begin(), experts);
+    return std::ranges::equal(shape_, latest) ? latest : job_.keep(shape_);
+  }
+
+  void place(const Item& item, unsigned rank, Destination& to) {
+    const Around source(item);
+    const std::uint64_t after = to.at + extent_on(item, rank);
+    if (item.slicing != nullptr) {
+      for (const Strip& strip : item.slicing->strips) {
+        const Range range = strip.of(rank);
+        copy(item, source, range, to);
+        to.at += range.size();
+      }
+    } else if (rank == 0 || !item.first_rank_only) {
+      copy(item, source, {0, source.extent}, to);
+    }
+    to.at = after;
+  }
+
+  void copy(const Item& item, const Around& source, Range range, const Destination& to) {
+    if (range.size() == 0) return;
+    Part part{.source = item.source,
+              .output = static_cast<std::uint32_t>(outputs_.size()),
+              .conversion = item.conversion,
+              .scale_source = item.scale_source,
+              .grid = item.grid};
+    if (item.transposed) return copy_transposed(item, part, range, to);
+    const bool keeps_rows = to.padded || item.conversion >= Conversion::dequantize;
+    const std::uint64_t row = item.shape.empty() ? 1 : item.shape.back();
+    const bool along_rows = item.axis != no_axis && item.axis == std::ssize(item.shape) - 1;
+    if (!keeps_rows || along_rows) {
+      part.source_cols = source.extent * source.inner;
+      part.rows = source.outer;
+      part.col = range.begin * source.inner;
+      part.cols = range.size() * source.inner;
+      part.to = to.base + to.at * source.inner;
+      part.to_pitch = to.extent * source.inner;
+      parts_.push_back(part);
+      return;
+    }
+    // Whole rows, so a stack of matrices takes a part a matrix.
+    check_pieces(parts_.size() + source.outer);
+    const std::uint64_t rows_an_entry = source.inner / row;
+    part.source_cols = part.cols = part.to_pitch = row;
+    part.rows = range.size() * rows_an_entry;
+    for (std::uint64_t outer = 0; outer < source.outer; ++outer) {
+      part.row = (outer * source.extent + range.begin) * rows_an_entry;
+      part.to = to.base + (outer * to.extent + to.at) * source.inner;
+      parts_.push_back(part);
+    }
+  }
+
+  void copy_transposed(const Item& item, Part part, Range range, const Destination& to) {
+    // As [matrices, rows, columns]: the ranges in the source, their places, and the destination's extents.
+    const bool stack = item.shape.size() == 3;
+    const std::uint64_t rows = item.shape.end()[-2];
+    std::array<std::uint64_t, 3> extents = {stack ? item.shape[0] : 1, rows, item.shape.back()};
+    std::array<Range, 3> from = {{{0, extents[0]}, {0, extents[1]}, {0, extents[2]}}};
+    std::array<std::uint64_t, 3> at = {};
+    if (item.axis != no_axis) {
+      const int axis = item.axis + (stack ? 0 : 1);
+      from[axis] = range;
+      at[axis] = to.at;
+      extents[axis] = to.extent;
+    }
+    check_pieces(parts_.size() + from[0].size());
+    part.source_cols = item.shape.back();
+    part.rows = from[1].size();
+    part.col = from[2].begin;
+    part.cols = from[2].size();
+    // A single row, such as a channel's scales, lies in memory just as the column that it becomes.
+    part.transposed = extents[1] > 1;
+    part.to_pitch = part.transposed ? extents[1] : extents[2];
+    for (std::uint64_t matrix = 0; matrix < from[0].size(); ++matrix) {
+      part.row = (from[0].begin + matrix) * rows + from[1].begin;
+      part.to = to.base + ((at[0] + matrix) * extents[2] + at[2]) * extents[1] + at[1];
+      parts_.push_back(part);
+    }
+  }
+
+  const Job& job_;
+  std::vector<Output>& outputs_;
+  std::vector<Part>& parts_;
+  std::vector<Shape> latest_;
+  std::vector<std::uint64_t> shape_;
+};
+
+}  // namespace
+
+void emit(const Job& job) { Emitter(job).run(); }
+
+}  // namespace fst::plan

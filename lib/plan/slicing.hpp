@@ -1,0 +1,96 @@
+// Which entries of one dimension each rank gets. Shares are counted in whole units (heads, experts, Tths), so
+// one calculation serves a weight and every companion, however it is packed.
+#pragma once
+
+#include <algorithm>
+#include <compare>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "plan/model.hpp"
+#include "plan/rules.hpp"
+
+namespace fst::plan {
+
+struct Range {
+  std::uint64_t begin = 0;
+  std::uint64_t end = 0;
+
+  [[nodiscard]] std::uint64_t size() const { return end - begin; }
+};
+
+/// One segment, in entries of the tensor's dimension.
+struct Strip {
+  Range whole;
+  std::uint64_t length = 0;
+  unsigned ranks_a_piece = 1;
+  unsigned longer_pieces = 0;  ///< so many of the first have one entry more
+
+  [[nodiscard]] Range of(unsigned rank) const {
+    const unsigned piece = ranks_a_piece == 1 ? rank : rank / ranks_a_piece;
+    const std::uint64_t begin = whole.begin + piece * length + std::min(piece, longer_pieces);
+    const std::uint64_t end = begin + length + (piece < longer_pieces ? 1 : 0);
+    return {std::min(begin, whole.end), std::min(end, whole.end)};
+  }
+};
+
+struct Slicing {
+  std::vector<Strip> strips;
+  bool zero_filled = false;  ///< a piece cut short by the end is filled up to its strip's length
+
+  [[nodiscard]] std::uint64_t extent(unsigned rank) const {
+    std::uint64_t sum = 0;
+    for (const Strip& strip : strips) sum += zero_filled ? strip.length : strip.of(rank).size();
+    return sum;
+  }
+};
+
+/// A dimension to share out.
+struct Cut {
+  const std::vector<Segment>* segments = nullptr;
+  std::uint64_t extent = 0;    ///< in values
+  std::uint64_t block = 1;     ///< values an entry; the last entry may have fewer
+  std::uint64_t multiple = 1;  ///< entries that make whole bytes
+  std::uint64_t group = 1;     ///< of the intermediate size, which stays together
+
+  auto operator<=>(const Cut&) const = default;  // NOLINT(modernize-use-nullptr)
+};
+
+/// Works out each distinct cut once. It keeps going after one that is impossible, since the sizes that would
+/// work depend on them all.
+class Slicer {
+ public:
+  Slicer(const Model& model, unsigned tp) : model_(model), tp_(tp) {}
+
+  /// The result lasts as long as the slicer, and means nothing unless check() returns.
+  const Slicing* slice(const Cut& cut, std::string_view tensor, std::span<const std::uint64_t> shape);
+
+  /// Throws Error (usage) if a cut was impossible.
+  void check() const;
+
+ private:
+  struct Counted {
+    Segment::Unit unit;
+    std::uint64_t count;
+  };
+  struct Known {
+    std::vector<Counted> segments;
+    Slicing slicing;
+  };
+
+  [[nodiscard]] std::vector<Counted> count(const Cut& cut, std::string_view tensor) const;
+  /// Gives the reason if it is impossible.
+  static std::optional<std::string> share(const Cut& cut, std::vector<Counted> segments, unsigned tp,
+                                          Slicing& slicing);
+
+  const Model& model_;
+  unsigned tp_;
+  std::map<Cut, Known> known_;
+  std::string first_failure_;
+};
+
+}  // namespace fst::plan

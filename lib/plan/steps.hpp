@@ -1,0 +1,95 @@
+// make_layout's steps, in order, and what passes between them. All but the last are done once for all ranks.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "plan/layers.hpp"
+#include "plan/layout.hpp"
+#include "plan/model.hpp"
+#include "plan/rules.hpp"
+#include "plan/slicing.hpp"
+
+namespace fst::plan {
+
+using Shape = std::span<const std::uint64_t>;
+
+constexpr int no_axis = -1;
+
+/// A whole tensor after its conversion: one of the checkpoint's, or the scales that --quantize makes.
+struct Item {
+  std::string_view name;
+  Shape shape;
+  const Layer* layer = nullptr;
+  const Rule* rule = nullptr;
+  const Slicing* slicing = nullptr;  ///< of `axis`; null if a rank that has the item has all of it
+  const Slicing* holders = nullptr;  ///< of the layer's experts, if only one rank has this one
+  std::uint32_t source = 0;
+  std::uint32_t scale_source = 0;
+  ScaleGrid grid;
+  int axis = no_axis;  ///< along which it is cut, or joined to others
+  Role role = Role::weight;
+  DType dtype = DType::u8;
+  Conversion conversion = Conversion::none;
+  bool transposed = false;
+  bool first_rank_only = false;  ///< zeros on the others
+};
+
+/// An output as every rank has it: consecutive items, side by side along their axis.
+struct Target {
+  std::string_view name;
+  std::uint32_t first_item = 0;
+  std::uint32_t width = 1;  ///< items side by side
+  std::uint32_t depth = 0;  ///< if not 0, so many experts of `width` items each, along a new first dimension
+};
+
+struct Job {
+  const Catalog& catalog;
+  const Options& options;
+  const Model& model;
+  const RuleSet& rules;
+  const Layers& layers;
+  Layout& layout;
+  std::vector<Item> items;
+  std::vector<Target> targets;
+
+  /// These copy into the layout's storage.
+  [[nodiscard]] std::string_view keep(std::string_view text) const;
+  [[nodiscard]] std::span<std::uint64_t> keep(Shape shape) const;
+
+  /// How many numbered experts a layer has, even if the files at hand hold only some.
+  [[nodiscard]] std::uint64_t numbered_experts() const;
+};
+
+/// The dimensions of an item that follow its layer's outputs and inputs.
+struct Axes {
+  int out = no_axis;
+  int in = no_axis;
+};
+
+Axes axes_of(const Item& item);
+
+/// Whether a layer's weight multiplies activations, and is no embedding, norm, router or head.
+bool is_linear(const Layer& layer, std::optional<std::uint64_t> vocabulary);
+
+/// The tensors that vLLM loads and that --include and --exclude choose, by either of their names.
+std::vector<bool> choose_for_vllm(const Job& job);
+
+/// Makes an item of each chosen tensor of the catalog, and decides its conversion.
+void convert(Job& job, const std::vector<bool>& chosen);
+
+/// Merges the last two dimensions of MXFP4's blocks.
+void flatten_blocks_for_vllm(Job& job);
+
+/// Decides how ranks share each item.
+void shard(Job& job, Slicer& slicer);
+
+/// Makes the targets under vLLM's names, and reorders the items to suit.
+void fuse_for_vllm(Job& job);
+
+/// Writes every rank's outputs and parts.
+void emit(const Job& job);
+
+}  // namespace fst::plan

@@ -1,0 +1,281 @@
+// --layout vllm: the tensors that vLLM keeps, under its names and fused as it fuses them.
+#include <algorithm>
+#include <unordered_map>
+
+#include "plan/scales.hpp"
+#include "plan/steps.hpp"
+#include "sys/fail.hpp"
+#include "sys/numbers.hpp"
+#include "sys/selection.hpp"
+#include "sys/text.hpp"
+
+namespace fst::plan {
+namespace {
+
+constexpr std::uint64_t one_element[] = {1};
+
+/// Where a tensor goes.
+struct Place {
+  const Fusion* fusion = nullptr;
+  std::uint32_t slot = 0;  ///< among Fusion::from
+};
+
+class Namer {
+ public:
+  explicit Namer(const VllmRules& rules) : rules_(rules) {}
+
+  [[nodiscard]] Place place_of(const Layer& layer, Role role) const {
+    // Layers with no known split, such as a vision tower's, are left as they are.
+    if (role == Role::cache_scale || layer.rule == nullptr || layer.rule->split == Split::unknown) return {};
+    const std::string_view last = layer.name.substr(layer.name.rfind('.') + 1);
+    for (const Fusion& fusion : rules_.fusions) {
+      if (fusion.experts != (layer.experts() != Experts::none)) continue;
+      const auto found = std::ranges::find(fusion.from, last);
+      if (found != fusion.from.end())
+        return {&fusion, static_cast<std::uint32_t>(found - fusion.from.begin())};
+    }
+    return {};
+  }
+
+  /// Valid until the next call.
+  std::string_view name_of(std::string_view tensor, const Layer& layer, const Fusion* fusion) {
+    name_.clear();
+    Components path = components_of(fusion != nullptr ? layer.name : tensor, storage_);
+    if (!rules_.prefix.empty() && path[0] != rules_.prefix) name_.append(rules_.prefix) += '.';
+    const char* number = fusion != nullptr && layer.expert ? last_number_in(path).data() : nullptr;
+    if (fusion != nullptr) path = path.first(path.size() - 1);
+    for (const std::string_view component : path) {
+      if (component.data() == number) continue;
+      const auto rename =
+          std::ranges::find_if(rules_.renames, [&](const auto& r) { return r.first == component; });
+      name_.append(rename == rules_.renames.end() ? component : std::string_view(rename->second)) += '.';
+    }
+    if (fusion == nullptr) return std::string_view(name_).substr(0, name_.size() - 1);
+
+    std::string_view leaf = tensor.substr(std::min(tensor.size(), layer.name.size() + 1));
+    name_.append(fusion->into) += fusion->experts ? '_' : '.';
+    if (leaf.empty() || leaf == "blocks") leaf = "weight";
+    if (layer.experts() == Experts::stacked && !layer.has(Role::qweight) && leaf.starts_with("scale")) {
+      leaf = leaf == "scale_inv" ? "weight_scale_inv" : "weight_scale";
+    }
+    return name_.append(leaf);
+  }
+
+ private:
+  const VllmRules& rules_;
+  std::vector<std::string_view> storage_;
+  std::string name_;
+};
+
+bool is_draft_layer(Components name, std::optional<std::uint64_t> first_draft) {
+  const auto layers = std::ranges::find(name, "layers");
+  return first_draft && name.end() - layers >= 2 && parse_unsigned(layers[1]) >= first_draft;
+}
+
+class Fuser {
+ public:
+  explicit Fuser(Job& job)
+      : job_(job), namer_(job.rules.vllm), experts_(job.numbered_experts()), block_(job.model.block()) {}
+
+  void run() {
+    std::vector<Item> items = std::move(job_.items);
+    job_.items.clear();
+    job_.items.reserve(items.size());
+    for (const Item& item : items) gather(item);
+    for (Group& group : groups_) add(group);
+    if (unfused_ > 0) {
+      job_.layout.notes.push_back(
+          fmt::format("Left {} unfused, such as {}: the checkpoint lacks the rest of the "
+                      "fused layer.",
+                      format_count(unfused_, "tensor"), quote(first_unfused_)));
+    }
+  }
+
+ private:
+  struct Group {
+    std::string_view name;
+    const Fusion* fusion = nullptr;
+    std::vector<std::pair<std::uint64_t, const Item*>> members;  ///< by position: expert, then slot
+  };
+
+  [[noreturn]] static void refuse(std::string_view name, std::string_view cause) {
+    fail(Failure::usage, "--layout vllm cannot make {}: {}. Use --layout hf.", quote(name), cause);
+  }
+
+  void gather(const Item& item) {
+    const auto [fusion, slot] = namer_.place_of(*item.layer, item.role);
+    const std::string_view name = namer_.name_of(item.name, *item.layer, fusion);
+    auto found = index_.find(name);
+    if (found == index_.end()) {
+      groups_.push_back({name == item.name ? item.name : job_.keep(name), fusion});
+      found = index_.emplace(groups_.back().name, groups_.size() - 1).first;
+    }
+    Group& group = groups_[found->second];
+    if (!group.members.empty() && (fusion == nullptr || group.fusion != fusion ||
+                                   group.members[0].second->layer->experts() != item.layer->experts())) {
+      refuse(name, fmt::format("both {} and {} would have that name", quote(group.members[0].second->name),
+                               quote(item.name)));
+    }
+    const std::uint64_t width = fusion == nullptr ? 0 : fusion->from.size();
+    group.members.emplace_back(item.layer->expert.value_or(0) * width + slot, &item);
+  }
+
+  void add(Group& group) {
+    const Item& first = *group.members[0].second;
+    const auto width = static_cast<std::uint32_t>(group.fusion == nullptr ? 1 : group.fusion->from.size());
+    const auto depth =
+        static_cast<std::uint32_t>(group.fusion != nullptr && first.layer->expert ? experts_ : 0);
+    if (width == 1 && depth == 0 && group.members.size() == 1) return add_alone(group.name, first);
+    std::ranges::sort(group.members);
+    const auto same_place = [](const auto& a, const auto& b) { return a.first == b.first; };
+    if (std::ranges::adjacent_find(group.members, same_place) != group.members.end()) {
+      refuse(group.name, "two tensors would have the same place in it");
+    }
+    if (group.members.size() != std::uint64_t{width} * std::max(depth, 1U)) return add_unfused(group);
+
+    const bool per_tensor = element_count(first.shape) == 1 && first.role >= Role::factor &&
+                            !(first.role == Role::scale && format_block(*first.layer, block_));
+    const int axis = per_tensor ? 0 : axes_of(first).out;
+    // Fused layers have the same inputs, so what describes only those is kept once.
+    const bool shared = axis == no_axis;
+    const auto start = static_cast<std::uint32_t>(job_.items.size());
+    job_.targets.push_back({group.name, start, shared ? 1 : width, depth});
+    for (const auto& [position, member] : group.members) {
+      const bool last = position % width == width - 1;
+      if (shared && !last) continue;
+      Item& item = push(*member);
+      if (per_tensor && element_count(item.shape) == 1)
+        item.shape = width == 1 ? Shape() : Shape(one_element);
+      if (!shared && width > 1) join_along(group.name, item, axis, last);
+      check_alike(group.name, job_.items[start], item, !shared && width > 1 ? axis : no_axis);
+      const std::size_t in_first_expert = start + (shared ? 0 : position % width);
+      check_alike(group.name, job_.items[in_first_expert], item, no_axis);
+    }
+  }
+
+  void join_along(std::string_view name, Item& item, int axis, bool last) const {
+    if (item.slicing != nullptr && item.axis != axis)
+      refuse(name, "only layers split by column can be fused");
+    if (bits_of(item.dtype) < 8 && element_count(item.shape.subspan(axis)) * bits_of(item.dtype) % 8 != 0) {
+      refuse(name, fmt::format("{} ends inside a packed byte", quote(item.name)));
+    }
+    item.axis = axis;
+    if (item.role != Role::scale || last) return;
+    const auto block = format_block(*item.layer, block_);
+    if (!block || static_cast<std::size_t>(axis) + 2 < item.shape.size()) return;
+    const std::uint64_t size = (*block)[axis + 2 - item.shape.size()];
+    if (item.layer->weight->shape[axis] % size != 0) {
+      refuse(name,
+             fmt::format("{} ends inside a quantisation block of {}", quote(item.layer->weight->name), size));
+    }
+  }
+
+  static void check_alike(std::string_view name, const Item& a, const Item& b, int except_axis) {
+    bool alike = a.dtype == b.dtype && a.shape.size() == b.shape.size() && a.transposed == b.transposed &&
+                 a.axis == b.axis && (except_axis != no_axis || a.slicing == b.slicing);
+    for (int axis = 0; alike && axis < std::ssize(a.shape); ++axis) {
+      alike = axis == except_axis || a.shape[axis] == b.shape[axis];
+    }
+    if (alike) return;
+    refuse(name, fmt::format("{} ({} {}) and {} ({} {}) differ in type, shape or split", quote(a.name),
+                             fst::name_of(a.dtype), format_shape(a.shape), quote(b.name),
+                             fst::name_of(b.dtype), format_shape(b.shape)));
+  }
+
+  void add_unfused(const Group& group) {
+    if (unfused_ == 0) first_unfused_ = group.members[0].second->name;
+    unfused_ += group.members.size();
+    for (const auto& [position, item] : group.members) {
+      add_alone(job_.keep(namer_.name_of(item->name, *item->layer, nullptr)), *item);
+    }
+  }
+
+  void add_alone(std::string_view name, const Item& item) {
+    job_.targets.push_back({name, static_cast<std::uint32_t>(job_.items.size())});
+    push(item);
+  }
+
+  Item& push(const Item& original) {
+    Item& item = job_.items.emplace_back(original);
+    const std::size_t dimensions = item.layer->experts() == Experts::stacked ? 3 : 2;
+    item.transposed = item.layer->in_out() && !item.layer->has(Role::qweight) &&
+                      item.rule == item.layer->rule && item.shape.size() == dimensions &&
+                      (item.role == Role::weight || item.role == Role::scale);
+    if (item.transposed && bits_of(item.dtype) < 8) refuse(item.name, "packed values can't be transposed");
+    return item;
+  }
+
+  Job& job_;
+  Namer namer_;
+  std::uint64_t experts_;
+  std::optional<BlockSize> block_;
+  std::vector<Group> groups_;
+  std::unordered_map<std::string_view, std::size_t> index_;
+  std::uint64_t unfused_ = 0;
+  std::string_view first_unfused_;
+};
+
+}  // namespace
+
+std::vector<bool> choose_for_vllm(const Job& job) {
+  const VllmRules& rules = job.rules.vllm;
+  const Options& options = job.options;
+  const bool tied = job.model.ties_embeddings();
+  const auto first_draft = job.model.first_draft_layer();
+  const bool filtered = !options.include.empty() || !options.exclude.empty();
+  Options only_exclude;
+  only_exclude.exclude = options.exclude;
+
+  Namer namer(rules);
+  std::vector<std::string_view> storage;
+  std::unordered_map<std::string, std::size_t> first_member;
+  std::vector<bool> chosen(job.catalog.tensors.size());
+  std::uint64_t skipped = 0;
+  for (std::size_t index = 0; index < chosen.size(); ++index) {
+    const std::string& name = job.catalog.tensors[index].name;
+    const Components path = components_of(name, storage);
+    if (any_matches(rules.skip, path) || (tied && any_matches(rules.skip_if_tied, path)) ||
+        is_draft_layer(path, first_draft)) {
+      ++skipped;
+      continue;
+    }
+    chosen[index] = true;
+    if (filtered) {
+      const Member& member = job.layers.of(index);
+      const std::string_view fused =
+          namer.name_of(name, *member.layer, namer.place_of(*member.layer, member.role).fusion);
+      chosen[index] = (is_selected(options, name) || is_selected(options, fused)) &&
+                      is_selected(only_exclude, name) && is_selected(only_exclude, fused);
+      const std::size_t other = first_member.try_emplace(std::string(fused), index).first->second;
+      if (chosen[other] != chosen[index]) {
+        fail(Failure::usage,
+             "--layout vllm fuses {} and {} into {}. Choose both or neither, or use that name.",
+             quote(job.catalog.tensors[other].name), quote(name), quote(fused));
+      }
+    }
+    if (chosen[index] && any_matches(rules.refuse, path)) {
+      fail(Failure::usage,
+           "--layout vllm cannot make vLLM's form of {}, as vLLM reorders its rows while loading. Use the "
+           "model's Hugging Face files, or --layout hf.",
+           quote(name));
+    }
+  }
+  if (skipped > 0) {
+    job.layout.notes.push_back(
+        fmt::format("Skipped {} that vLLM doesn't load.", format_count(skipped, "tensor")));
+  }
+  return chosen;
+}
+
+void flatten_blocks_for_vllm(Job& job) {
+  for (Item& item : job.items) {
+    if (item.role != Role::packed || item.shape.size() != 4) continue;
+    const std::span<std::uint64_t> shape = job.keep(item.shape.first(3));
+    shape[2] *= item.shape[3];
+    item.shape = shape;
+  }
+}
+
+void fuse_for_vllm(Job& job) { Fuser(job).run(); }
+
+}  // namespace fst::plan
