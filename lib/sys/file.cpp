@@ -118,7 +118,9 @@ std::string read_text_file(const std::string& path, std::uint64_t limit_bytes, F
     fail(failure, "{} has {} bytes, over the limit of {} for such a file. Check that it is the right file.",
          printable(path), size, limit_bytes);
   }
-  std::string text(size, '\0');
+  std::string text;
+  text.reserve(size + 128);  // a JSON parser's padding then needs no copy
+  text.resize(size);
   file.read(0, std::as_writable_bytes(std::span(text)));
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
     fail(failure, "{} is saved as UTF-16. Save it as UTF-8.", printable(path));
