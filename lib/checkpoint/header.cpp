@@ -44,7 +44,7 @@ std::uint64_t json_length(std::string_view start, std::uint64_t file_bytes, cons
 /// Of entries with one name the last counts, as in the reference.
 void drop_replaced_entries(Header& header) {
   std::vector<SourceTensor>& tensors = header.tensors;
-  auto table = name_table_for(tensors);
+  NameTable table(tensors);
   std::vector<bool> replaced(tensors.size());
   std::optional<std::size_t> example;
   for (std::size_t i = 0; i < tensors.size(); ++i) {

@@ -15,12 +15,15 @@ namespace {
 
 static_assert(header_padding_bytes >= simdjson::SIMDJSON_PADDING);
 
+constexpr std::string_view shortest_entry = R"("":{"dtype":"U8","shape":[],"data_offsets":[0,1]})";
+
 class HeaderReader {
  public:
   explicit HeaderReader(Header& header) : header_(header) {}
 
   void read(std::string_view json) {
     check_ends(json);
+    header_.tensors.reserve(json.size() / shortest_entry.size());
     simdjson::ondemand::parser parser;
     try {
       simdjson::ondemand::document document =
@@ -87,8 +90,13 @@ class HeaderReader {
     tensor.name = *tensor_;
     std::array<bool, fields.size()> seen{};
     for (auto member : entry.get_object()) {
-      const std::string_view key = member.unescaped_key();
-      const std::size_t field = std::ranges::find(fields, key) - fields.begin();
+      // Unescaping copies, so try the plain spellings first.
+      const simdjson::ondemand::raw_json_string raw_key = member.key();
+      const auto* known =
+          std::ranges::find_if(fields, [&](std::string_view name) { return raw_key.unsafe_is_equal(name); });
+      const std::string_view key = known != fields.end() ? *known : member.unescaped_key().value();
+      const std::size_t field =
+          (known != fields.end() ? known : std::ranges::find(fields, key)) - fields.begin();
       if (field < fields.size() && std::exchange(seen[field], true)) {
         refuse(fmt::format("its entry has {} twice", key));
       }
@@ -113,17 +121,14 @@ class HeaderReader {
     return *dtype;
   }
 
-  /// Goes by spelling, as the reference refuses 4.0, 4e0, 04 and -0.
   const std::vector<std::uint64_t>& read_numbers(Value list, std::string_view field) {
     if (list.type() != Type::array) refuse(fmt::format("its {} is not a list", field));
     numbers_.clear();
     for (Value element : list.get_array()) {
-      const std::string_view token = token_of(element);
-      const std::optional<std::uint64_t> number = parse_unsigned(token);
-      if (!number || (token.size() > 1 && token[0] == '0')) {
-        refuse(fmt::format("its {} has {} where an unsigned 64-bit integer belongs", field, quote(token)));
+      if (element.get_uint64().get(numbers_.emplace_back()) != simdjson::SUCCESS) {
+        refuse(fmt::format("its {} has {} where an unsigned 64-bit integer belongs", field,
+                           quote(token_of(element))));
       }
-      numbers_.push_back(*number);
     }
     return numbers_;
   }

@@ -1,7 +1,10 @@
 #include "checkpoint/index.hpp"
 
+#include <simdjson.h>
+
 #include <filesystem>
 #include <map>
+#include <new>
 #include <unordered_map>
 #include <utility>
 
@@ -12,6 +15,23 @@
 #include "sys/text.hpp"
 
 namespace fst {
+namespace {
+
+/// simdjson's own tree, as a Json would allocate twice for every tensor while the load waits.
+std::shared_ptr<simdjson::dom::document> parse_index_json(std::string text, const std::string& path) {
+  auto document = std::make_shared<simdjson::dom::document>();
+  simdjson::dom::parser parser;
+  simdjson::error_code error = parser.allocate(text.size(), json_depth_limit + 1);
+  if (error == simdjson::SUCCESS) error = parser.parse_into_document(*document, text).error();
+  if (error == simdjson::SUCCESS) return document;
+  if (error == simdjson::MEMALLOC) throw std::bad_alloc();
+  if (!trim(text).starts_with('{')) refuse_impostor(path, text);
+  parse_json(std::move(text), path, Failure::checkpoint);  // for its message, which has the line
+  fail(Failure::checkpoint, "{} is not valid JSON ({}). Mend it, or download it again.", printable(path),
+       simdjson::error_message(error));
+}
+
+}  // namespace
 
 std::string path_within_folder(std::string_view name, std::string_view origin) {
   std::string normal = std::filesystem::path(name).lexically_normal();
@@ -28,43 +48,46 @@ std::string path_within_folder(std::string_view name, std::string_view origin) {
 }
 
 Index parse_index(std::string text, const std::string& path) {
-  if (!trim(text).starts_with('{')) refuse_impostor(path, text);
-  Json root = parse_json(std::move(text), path, Failure::checkpoint);
-  const Json* weight_map = root.find("weight_map");
-  if (weight_map == nullptr || !weight_map->is(Json::Type::object) || weight_map->items.empty()) {
+  const auto document = parse_index_json(std::move(text), path);
+  const simdjson::dom::element root = document->root();
+  simdjson::dom::object weight_map;
+  if (root.at_key_case_insensitive("weight_map").get(weight_map) != simdjson::SUCCESS ||
+      weight_map.size() == 0) {
     fail(Failure::checkpoint,
-         "{} is not a safetensors index: it has no weight_map that lists tensors. Download it again, or give "
-         "the .safetensors files themselves.",
+         "{} is not a safetensors index: it has no weight_map that lists tensors. Give the model's folder or "
+         "its "
+         ".safetensors files, or download the index again.",
          printable(path));
   }
-  std::vector<Json>& members = root.items[weight_map - root.items.data()].items;
 
-  Index index;
-  index.entries.reserve(members.size());
+  Index index{.storage = document};
+  index.entries.reserve(weight_map.size());
   std::unordered_map<std::string_view, std::uint32_t> spellings;
   std::multimap<std::string, std::uint32_t> spellings_by_file;
-  for (Json& member : members) {
-    if (!member.is(Json::Type::string)) {
+  auto spelling = spellings.end();
+  for (const auto [name, value] : weight_map) {
+    std::string_view file;
+    if (value.get(file) != simdjson::SUCCESS) {
       fail(Failure::checkpoint,
            "{}: the entry of tensor {} is not a file name. Mend it, or download it again.", printable(path),
-           quote(member.key));
+           quote(name));
     }
-    const auto [spelling, is_new] = spellings.try_emplace(member.text, spellings.size());
-    if (is_new) spellings_by_file.emplace(path_within_folder(member.text, path), spelling->second);
-    index.entries.push_back({std::move(member.key), spelling->second});
+    if (spelling == spellings.end() || spelling->first != file)
+      spelling = spellings.try_emplace(file, spellings.size()).first;
+    if (spellings.size() > spellings_by_file.size())
+      spellings_by_file.emplace(path_within_folder(file, path), spelling->second);
+    index.entries.push_back({name, spelling->second});
   }
 
   std::vector<std::uint32_t> file_of_spelling(spellings.size());
-  for (const auto& [file, spelling] : spellings_by_file) {
+  for (const auto& [file, number] : spellings_by_file) {
     if (index.files.empty() || index.files.back() != file) index.files.push_back(file);
-    file_of_spelling[spelling] = index.files.size() - 1;
+    file_of_spelling[number] = index.files.size() - 1;
   }
   for (IndexEntry& entry : index.entries) entry.file = file_of_spelling[entry.file];
 
-  const Json* metadata = root.find("metadata");
-  if (const Json* total = metadata != nullptr ? metadata->find("total_size") : nullptr) {
-    index.total_size = total->as_unsigned();
-  }
+  const auto total_size = root.at_key_case_insensitive("metadata").at_key_case_insensitive("total_size");
+  if (std::uint64_t bytes = 0; total_size.get(bytes) == simdjson::SUCCESS) index.total_size = bytes;
   return index;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,7 +15,7 @@ namespace fst {
 constexpr std::uint64_t index_limit_bytes = 256 * MiB;
 
 struct IndexEntry {
-  std::string name;
+  std::string_view name;
   std::uint32_t file = 0;
 };
 
@@ -22,6 +23,7 @@ struct Index {
   std::vector<std::string> files;   ///< sorted, and relative to the index's folder
   std::vector<IndexEntry> entries;  ///< as written, so a name can repeat
   std::optional<std::uint64_t> total_size;
+  std::shared_ptr<const void> storage;  ///< of the entries' names
 };
 
 /// Throws Error (checkpoint), naming `path`.

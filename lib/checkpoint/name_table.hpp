@@ -10,17 +10,18 @@
 
 namespace fst {
 
-/// Finds items by name. It holds positions only, in one allocation, which a node-based map would need for
-/// every tensor. `name_at(position)` gives an item's name.
-template <class NameAt>
+/// Finds a vector's items by their `name`. It holds positions only, in one allocation, where a node-based map
+/// would make one for every tensor.
+template <class Item>
 class NameTable {
  public:
-  NameTable(std::size_t most_items, NameAt name_at)
-      : name_at_(name_at), slots_(std::bit_ceil((2 * most_items) + 1)) {}
+  /// Starts empty.
+  explicit NameTable(const std::vector<Item>& items)
+      : items_(items), slots_(std::bit_ceil((2 * items.size()) + 1)) {}
 
   /// Makes this item the holder of its name, and gives the item that held it before.
   std::optional<std::size_t> put(std::size_t position) {
-    const std::string_view name = name_at_(position);
+    const std::string_view name = items_[position].name;
     const std::uint32_t hash = hash_of(name);
     Slot& slot = slots_[probe(name, hash)];
     const std::optional<std::size_t> before = slot.holder();
@@ -50,18 +51,12 @@ class NameTable {
     for (std::size_t at = hash;; ++at) {
       at &= slots_.size() - 1;
       const Slot& slot = slots_[at];
-      if (!slot.holder() || (slot.hash == hash && name_at_(slot.position) == name)) return at;
+      if (!slot.holder() || (slot.hash == hash && items_[slot.position].name == name)) return at;
     }
   }
 
-  NameAt name_at_;
+  const std::vector<Item>& items_;
   std::vector<Slot> slots_;
 };
-
-/// An empty table for a vector whose items have a `name`.
-template <class Item>
-auto name_table_for(const std::vector<Item>& items) {
-  return NameTable(items.size(), [&items](std::size_t at) { return std::string_view(items[at].name); });
-}
 
 }  // namespace fst

@@ -113,7 +113,7 @@ void check_complete(const std::map<unsigned, PartsFound>& found, unsigned first_
 
 void apply_stored_checksums(Header& header) {
   if (!stamp_of(header)) return;
-  auto table = name_table_for(header.metadata);
+  NameTable table(header.metadata);
   for (std::size_t i = 0; i < header.metadata.size(); ++i) table.put(i);
   std::string key;
   for (SourceTensor& tensor : header.tensors) {
