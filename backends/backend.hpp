@@ -48,6 +48,9 @@ class Device {
 
   virtual std::unique_ptr<Queue> make_queue() = 0;
 
+  /// Makes this the calling thread's device, for libraries such as cuFile. No other call changes that.
+  virtual void make_current() {}
+
   [[nodiscard]] bool is_host() const { return info().id.kind == DeviceKind::cpu; }
 };
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/portable.hpp"
 #include "fst/dtype.hpp"
 
 namespace fst {
@@ -29,6 +30,15 @@ struct ScaleGrid {
   std::uint32_t matrix_rows = 1;
   std::uint32_t block_rows = 1;
   std::uint32_t block_cols = 1;
+
+  [[nodiscard]] FST_PORTABLE std::uint32_t scale_cols(std::uint32_t matrix_cols) const {
+    return ((matrix_cols - 1) / block_cols) + 1;
+  }
+
+  /// The row of scales that serves a row of the stack.
+  [[nodiscard]] FST_PORTABLE std::uint32_t scale_row(std::uint32_t row) const {
+    return (row / matrix_rows * (((matrix_rows - 1) / block_rows) + 1)) + (row % matrix_rows / block_rows);
+  }
 };
 
 /// What a back end adds up about one tensor, in its own memory. Starts as zeros.
@@ -37,13 +47,14 @@ struct Tally {
   unsigned long long overflows;
   unsigned long long nans;
   unsigned long long infinities;
-  double squared_error;
+  double squared_error;  ///< of quantisation; this and the next leave out infinities and NaNs
   double squared_norm;
 };
 
 /// A 2-D strided copy with a conversion, between addresses on one device. `src` may have any alignment.
 /// Element (r, c) is read at src + r * src_pitch + c * size and written at dst + r * dst_pitch + c * size
-/// or, if `transposed`, at dst + c * dst_pitch + r * size.
+/// or, if `transposed`, at dst + c * dst_pitch + r * size. Plain copies and zeroing count in U8 elements.
+/// An op has fewer than 2^31 elements.
 struct Op {
   const std::byte* src = nullptr;
   std::byte* dst = nullptr;
@@ -59,13 +70,28 @@ struct Op {
   /// For dequantize, the type of `scales`. For make_scale, the type that the weight is quantised to.
   DType scale_type = DType::f32;
   /// Scales to dequantize with, or the F32 peaks that find_peaks leaves for quantize and make_scale. If it
-  /// is null, those two take each row's own peak, and the whole row is readable around `src`.
+  /// is null, those two take each row's own peak, and the whole row is readable around `src`. For make_scale,
+  /// (r, c) counts scales rather than the weight's elements.
   std::byte* scales = nullptr;
   ScaleGrid grid;
   std::uint32_t matrix_cols = 0;  ///< the source's last dimension
   std::uint32_t first_row = 0;    ///< where element (0, 0) lies in the source
   std::uint32_t first_col = 0;
   Tally* tally = nullptr;
+
+  [[nodiscard]] FST_PORTABLE bool is_byte_copy() const {
+    return conversion == Conversion::none && !transposed;
+  }
+  [[nodiscard]] FST_PORTABLE bool uses_row_peaks() const {
+    return (conversion == Conversion::quantize || conversion == Conversion::make_scale) && scales == nullptr;
+  }
+
+  /// The index in `scales` for column 0 of the source row that is this op's row r.
+  [[nodiscard]] FST_PORTABLE std::uint64_t first_scale(std::uint32_t r) const {
+    const std::uint32_t row =
+        conversion == Conversion::make_scale ? first_row + r : grid.scale_row(first_row + r);
+    return std::uint64_t{row} * grid.scale_cols(matrix_cols);
+  }
 };
 
 /// Rows of bytes whose CRC is a term of a longer message's CRC. In that message the rows start

@@ -1,0 +1,201 @@
+// The CUDA and the HIP back end: this one source is built once for each.
+#include <array>
+#include <cstdlib>
+#include <string>
+
+#include "backends/backend.hpp"
+#include "backends/gpu/kernels.hpp"
+#include "fst/error.hpp"
+
+namespace fst::gpu {
+namespace {
+
+void check(GPU(Error_t) status, const std::string_view action, Failure failure = Failure::system) {
+  if (status == GPU(Success)) return;
+  static_cast<void>(GPU(GetLastError)());  // or the next launch would be blamed
+  const std::string name = GPU(GetErrorName)(status);
+  const std::string text = GPU(GetErrorString)(status);
+  throw Error(failure, std::string(runtime_name) + " could not " + std::string(action) + ": " +
+                           (text == name ? name : text + " (" + name + ")"));
+}
+
+/// Runs `release` on a device, ignoring errors: a destructor can do nothing about them.
+template <class Release>
+void release_on(int index, const Release& release) {
+  const KeepCurrentDevice keep;
+  if (GPU(SetDevice)(index) == GPU(Success)) static_cast<void>(release());
+  static_cast<void>(GPU(GetLastError)());
+}
+
+/// Makes a device current for a scope, and leaves the caller's own choice as it was.
+class OnDevice {
+ public:
+  explicit OnDevice(int index) { check(GPU(SetDevice)(index), "select the device"); }
+
+ private:
+  KeepCurrentDevice keep_;
+};
+
+class GpuQueue final : public Queue {
+ public:
+  GpuQueue(int index, std::shared_ptr<const std::byte> powers) : index_(index), powers_(std::move(powers)) {
+    const OnDevice on(index_);
+    check(GPU(StreamCreateWithFlags)(&stream_, GPU(StreamNonBlocking)), "create a stream");
+  }
+  GpuQueue(const GpuQueue&) = delete;
+
+  ~GpuQueue() override {
+    release_on(index_, [&] {
+      static_cast<void>(GPU(StreamSynchronize)(stream_));
+      for (GPU(Event_t) event : fences_) static_cast<void>(GPU(EventDestroy)(event));
+      return GPU(StreamDestroy)(stream_);
+    });
+  }
+
+  void upload(std::byte* device, const std::byte* host, std::size_t bytes) override {
+    const OnDevice on(index_);
+    check(GPU(MemcpyAsync)(device, host, bytes, GPU(MemcpyHostToDevice), stream_), "copy to the device");
+  }
+
+  void download(std::byte* host, const std::byte* device, std::size_t bytes) override {
+    const OnDevice on(index_);
+    check(GPU(MemcpyAsync)(host, device, bytes, GPU(MemcpyDeviceToHost), stream_), "copy from the device");
+  }
+
+  void run(std::span<const Op> ops) override {
+    if (ops.empty()) return;
+    const OnDevice on(index_);
+    check(launch_ops(ops, stream_), "launch the copy kernel");
+  }
+
+  void checksum(std::span<const Region> regions) override {
+    if (regions.empty()) return;
+    const OnDevice on(index_);
+    check(launch_checksums(regions, reinterpret_cast<const CrcPowers*>(powers_.get()), stream_),
+          "launch the checksum kernel");
+  }
+
+  void mark(unsigned fence) override {
+    const OnDevice on(index_);
+    while (fences_.size() <= fence) {
+      GPU(Event_t) event = nullptr;
+      check(GPU(EventCreateWithFlags)(
+                &event, GPU(EventDisableTiming) | (getenv("X_BLOCK") ? GPU(EventBlockingSync) : 0)),
+            "create an event");
+      fences_.push_back(event);
+    }
+    check(GPU(EventRecord)(fences_[fence], stream_), "record an event");
+  }
+
+  void wait(unsigned fence) override {
+    if (fence >= fences_.size()) return;
+    const OnDevice on(index_);
+    check(GPU(EventSynchronize)(fences_[fence]), "finish a copy");
+  }
+
+  void finish() override {
+    const OnDevice on(index_);
+    check(GPU(StreamSynchronize)(stream_), "finish its work");
+  }
+
+ private:
+  int index_;
+  std::shared_ptr<const std::byte> powers_;
+  GPU(Stream_t) stream_ = nullptr;
+  std::vector<GPU(Event_t)> fences_;
+};
+
+class GpuDevice final : public Device {
+ public:
+  explicit GpuDevice(DeviceInfo info)
+      : info_(std::move(info)), powers_(allocate(sizeof(CrcPowers) + sizeof(Unused))) {
+    static const CrcPowers powers = make_crc_powers();
+    // Kernels load at their first launch, which also shows whether they were built for this GPU.
+    std::byte* unused = powers_.get() + sizeof powers;
+    GpuQueue queue(index(), powers_);
+    queue.upload(powers_.get(), reinterpret_cast<const std::byte*>(&powers), sizeof powers);
+    queue.run(
+        std::array{Op{.dst = unused, .rows = 1, .cols = sizeof(Unused), .conversion = Conversion::zero}});
+    queue.checksum(
+        std::array{Region{.data = powers_.get(), .row_bytes = 1, .sum = reinterpret_cast<Unused*>(unused)}});
+    queue.finish();
+  }
+
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+
+  [[nodiscard]] std::uint64_t free_bytes() const override {
+    const OnDevice on(index());
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(GPU(MemGetInfo)(&free, &total), "tell the free memory");
+    return free;
+  }
+
+  std::shared_ptr<std::byte> allocate(std::uint64_t bytes) override {
+    const OnDevice on(index());
+    void* memory = nullptr;
+    // Rounded up, because kernels load whole words.
+    check(GPU(Malloc)(&memory, (bytes / 256 + 1) * 256), "allocate " + std::to_string(bytes) + " bytes");
+    return {static_cast<std::byte*>(memory),
+            [index = index()](std::byte* address) { release_on(index, [&] { return GPU(Free)(address); }); }};
+  }
+
+  std::shared_ptr<void> pin(std::span<std::byte> host) override {
+    const OnDevice on(index());
+    check(GPU(HostRegister)(host.data(), host.size(), GPU(HostRegisterPortable)), "pin host memory");
+    return {static_cast<void*>(host.data()), [index = index()](void* address) {
+              release_on(index, [&] { return GPU(HostUnregister)(address); });
+            }};
+  }
+
+  std::unique_ptr<Queue> make_queue() override { return std::make_unique<GpuQueue>(index(), powers_); }
+
+  void make_current() override { check(GPU(SetDevice)(index()), "select the device"); }
+
+ private:
+  using Unused = std::uint32_t;
+  [[nodiscard]] int index() const { return info_.id.index; }
+
+  DeviceInfo info_;
+  std::shared_ptr<std::byte> powers_;
+};
+
+class GpuBackend final : public Backend {
+ public:
+  int device_count() override {
+    int count = 0;
+    const GPU(Error_t) status = GPU(GetDeviceCount)(&count);
+    check(status == GPU(Success) && count == 0 ? GPU(ErrorNoDevice) : status, "find a GPU",
+          Failure::unavailable);
+    return count;
+  }
+
+  DeviceInfo describe(int index) override {
+    Properties properties{};
+    std::array<char, 32> pci_address{};
+    check(GPU(GetDeviceProperties)(&properties, index), "describe the GPU", Failure::unavailable);
+    check(GPU(DeviceGetPCIBusId)(pci_address.data(), pci_address.size(), index), "describe the GPU",
+          Failure::unavailable);
+    return {{kind, index},
+            properties.name,
+            architecture_of(properties),
+            pci_address.data(),
+            properties.totalGlobalMem};
+  }
+
+  std::shared_ptr<Device> open(int index) override {
+    try {
+      return std::make_shared<GpuDevice>(describe(index));
+    } catch (const Error& error) {
+      throw Error(Failure::unavailable, error.what());
+    }
+  }
+};
+
+}  // namespace
+}  // namespace fst::gpu
+
+fst::Backend* fst_backend(int abi_version) {
+  static fst::gpu::GpuBackend backend;
+  return abi_version == fst::backend_abi_version ? &backend : nullptr;
+}

@@ -1,0 +1,83 @@
+#include "backends/host/host_backend.hpp"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstring>
+
+#include "backends/host/crc.hpp"
+#include "sys/fail.hpp"
+#include "sys/machine.hpp"
+#include "sys/numbers.hpp"
+#include "sys/text.hpp"
+
+namespace fst {
+namespace {
+
+class HostQueue final : public Queue {
+ public:
+  void upload(std::byte* device, const std::byte* host, std::size_t bytes) override {
+    std::memcpy(device, host, bytes);
+  }
+  void download(std::byte* host, const std::byte* device, std::size_t bytes) override {
+    std::memcpy(host, device, bytes);
+  }
+  void run(std::span<const Op> ops) override {
+    for (const Op& op : ops) run_on_host(op);
+  }
+  void checksum(std::span<const Region> regions) override {
+    for (const Region& region : regions) std::atomic_ref(*region.sum) ^= crc_term(region);
+  }
+  void mark(unsigned /*fence*/) override {}
+  void wait(unsigned /*fence*/) override {}
+  void finish() override {}
+};
+
+class HostDevice final : public Device {
+ public:
+  explicit HostDevice(DeviceInfo info) : info_(std::move(info)) {}
+
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  [[nodiscard]] std::uint64_t free_bytes() const override { return available_memory(); }
+  std::shared_ptr<std::byte> allocate(std::uint64_t bytes) override { return map_host_memory(bytes); }
+  std::shared_ptr<void> pin(std::span<std::byte> /*host*/) override { return nullptr; }
+  std::unique_ptr<Queue> make_queue() override { return std::make_unique<HostQueue>(); }
+
+ private:
+  DeviceInfo info_;
+};
+
+class HostBackend final : public Backend {
+ public:
+  int device_count() override { return 1; }
+  DeviceInfo describe(int /*index*/) override {
+    return {.name = "host memory",
+            .total_bytes = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))};
+  }
+  std::shared_ptr<Device> open(int index) override { return std::make_shared<HostDevice>(describe(index)); }
+};
+
+}  // namespace
+
+Backend& host_backend() {
+  static HostBackend backend;
+  return backend;
+}
+
+std::shared_ptr<std::byte> map_host_memory(std::uint64_t bytes) {
+  constexpr std::uint64_t huge_page = 2 * MiB;
+  const std::uint64_t mapped = bytes + huge_page;
+  void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED) {
+    fail(Failure::system, "cannot allocate {} of host memory: {}. Raise the memory limit, or use --stream.",
+         format_bytes(bytes), errno_text(errno));
+  }
+  const auto address = reinterpret_cast<std::uintptr_t>(base);
+  std::byte* aligned = static_cast<std::byte*>(base) + (round_up(address, huge_page) - address);
+  madvise(aligned, bytes, MADV_HUGEPAGE);  // only speed depends on it
+  return {aligned, [base, mapped](std::byte*) { munmap(base, mapped); }};
+}
+
+}  // namespace fst
