@@ -1,0 +1,82 @@
+// Where a part's bytes lie, in its source and in its output.
+#pragma once
+
+#include <algorithm>
+#include <compare>
+#include <cstdint>
+
+#include "checkpoint/catalog.hpp"
+#include "plan/layout.hpp"
+#include "sys/numbers.hpp"
+
+namespace fst {
+
+/// Rows of bytes within something larger.
+struct Extent {
+  std::uint64_t offset = 0;
+  std::uint64_t rows = 1;
+  std::uint64_t row_bytes = 0;
+  std::uint64_t pitch = 0;
+
+  [[nodiscard]] std::uint64_t bytes() const { return rows * row_bytes; }
+  [[nodiscard]] std::uint64_t end() const { return offset + ((rows - 1) * pitch) + row_bytes; }
+  [[nodiscard]] bool contiguous() const { return rows == 1 || pitch == row_bytes; }
+  auto operator<=>(const Extent&) const = default;
+};
+
+/// Sub-byte types are moved in whole bytes.
+inline std::uint64_t element_bytes(DType type) { return std::max(1U, bits_of(type) / 8); }
+
+inline std::uint64_t last_dimension(std::span<const std::uint64_t> shape) {
+  return shape.empty() ? 1 : shape.back();
+}
+
+inline bool needs_peaks(const Part& part) {
+  return part.conversion == Conversion::quantize || part.conversion == Conversion::make_scale;
+}
+
+/// Whether each row's peak can be taken as the row passes, with no need to hold the tensor.
+inline bool takes_row_peaks(const Part& part, const SourceTensor& source) {
+  const std::uint64_t cols = last_dimension(source.shape);
+  return needs_peaks(part) && part.grid.block_rows == 1 && part.grid.block_cols >= cols &&
+         bytes_of(source.dtype, cols) <= 256 * KiB;
+}
+
+/// The bytes of the file that a part reads. A peak depends on bytes outside the part's own rectangle.
+inline Extent source_extent(const Part& part, const SourceTensor& source) {
+  if (needs_peaks(part)) {
+    const std::uint64_t row_bytes = bytes_of(source.dtype, last_dimension(source.shape));
+    if (!takes_row_peaks(part, source)) return {source.offset, 1, source.bytes, source.bytes};
+    return {source.offset + (part.row * row_bytes), part.rows, row_bytes, row_bytes};
+  }
+  return {source.offset + bytes_of(source.dtype, (part.row * part.source_cols) + part.col), part.rows,
+          bytes_of(source.dtype, part.cols), bytes_of(source.dtype, part.source_cols)};
+}
+
+/// A whole output, in its unpadded bytes.
+inline Extent whole_extent(const Output& output) {
+  if (output.row_stride == 0 || output.bytes == 0) return {0, 1, output.bytes, output.bytes};
+  const std::uint64_t row_bytes = bytes_of(output.dtype, output.shape.back());
+  return {0, output.bytes / row_bytes, row_bytes, row_bytes};
+}
+
+/// Where unpadded bytes of an output lie in its memory. In a padded output, no row may cross a row's end.
+inline Extent in_memory(const Output& output, const Extent& unpadded) {
+  if (output.row_stride == 0 || output.bytes == 0) return unpadded;
+  const std::uint64_t row_bytes = bytes_of(output.dtype, output.shape.back());
+  return {(unpadded.offset / row_bytes * output.row_stride) + (unpadded.offset % row_bytes), unpadded.rows,
+          unpadded.row_bytes, output.row_stride};
+}
+
+inline std::uint64_t memory_bytes(const Output& output) {
+  const Extent whole = in_memory(output, whole_extent(output));
+  return whole.rows * whole.pitch;
+}
+
+/// The term that rows at `data` add to the CRC of the output that they are `unpadded` of.
+inline Region region_of(const Output& output, const Extent& unpadded, const std::byte* data,
+                        std::uint64_t pitch) {
+  return {data, unpadded.rows, unpadded.row_bytes, pitch, unpadded.pitch, output.bytes - unpadded.end()};
+}
+
+}  // namespace fst

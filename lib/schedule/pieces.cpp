@@ -1,0 +1,172 @@
+#include "schedule/pieces.hpp"
+
+#include <algorithm>
+#include <tuple>
+
+namespace fst {
+namespace {
+
+struct Rectangle {
+  std::uint64_t row, rows, col, cols;
+};
+
+/// Calls emit(rectangle) for the elements of `extent` that lie in [begin, end): at most a partial row, whole
+/// rows, and another partial row.
+template <class Emit>
+void clip(const Extent& extent, std::uint64_t element_size, std::uint64_t begin, std::uint64_t end,
+          const Emit& emit) {
+  const std::uint64_t cols = extent.row_bytes / element_size;
+  const auto elements_before = [&](std::uint64_t offset) -> std::uint64_t {
+    if (offset <= extent.offset) return 0;
+    if (offset >= extent.end()) return extent.rows * cols;
+    const std::uint64_t row = extent.rows == 1 ? 0 : (offset - extent.offset) / extent.pitch;
+    return (row * cols) + std::min(cols, (offset - extent.offset - (row * extent.pitch)) / element_size);
+  };
+  const std::uint64_t last = elements_before(end);
+  for (std::uint64_t at = elements_before(begin); at < last;) {
+    const bool whole_rows = at % cols == 0 && last - at >= cols;
+    const Rectangle piece{at / cols, whole_rows ? (last - at) / cols : 1, at % cols,
+                          std::min(cols - (at % cols), last - at)};
+    emit(piece);
+    at += piece.rows * piece.cols;
+  }
+}
+
+Extent within(const Extent& extent, std::uint64_t element_size, const Rectangle& piece) {
+  return {extent.offset + (piece.row * extent.pitch) + (piece.col * element_size), piece.rows,
+          piece.cols * element_size, extent.pitch};
+}
+
+std::uint32_t narrow(std::uint64_t value) { return static_cast<std::uint32_t>(value); }
+
+class PieceCutter {
+ public:
+  PieceCutter(const Catalog& catalog, const Layout& layout, const Schedule& schedule, const Step& step,
+              std::vector<Piece>& pieces)
+      : catalog_(catalog), layout_(layout), schedule_(schedule), step_(step), pieces_(pieces) {}
+
+  void cut_source(std::uint32_t index) {
+    const Hold* hold = schedule_.hold(index);
+    if (hold != nullptr && !step_.from_hold) fill_hold(index, *hold);
+    for (const std::uint32_t part_index : schedule_.parts_from(index)) {
+      const Part& part = layout_.parts[part_index];
+      const bool deferred = hold != nullptr && needs_peaks(part);
+      if (deferred == step_.from_hold) cut_part(part, deferred ? hold : nullptr);
+    }
+  }
+
+ private:
+  void fill_hold(std::uint32_t index, const Hold& hold) {
+    const SourceTensor& source = catalog_.tensors[index];
+    const auto on_each_device = [&](Piece piece) {
+      for (piece.device = 0; piece.device < schedule_.tally_counts.size(); ++piece.device) {
+        if ((hold.devices >> piece.device & 1) != 0) pieces_.push_back(piece);
+      }
+    };
+    const Extent whole{source.offset, 1, source.bytes, source.bytes};
+    clip(whole, 1, step_.begin, step_.end, [&](const Rectangle& bytes) {
+      on_each_device({.op = {.rows = 1, .cols = narrow(bytes.cols)},
+                      .source = within(whole, 1, bytes),
+                      .target = {hold.offset + bytes.col, 1, bytes.cols, bytes.cols}});
+    });
+    if (!hold.for_peaks) return;
+
+    const auto parts = schedule_.parts_from(index);
+    const auto quantizing =
+        std::ranges::find_if(parts, [&](auto i) { return needs_peaks(layout_.parts[i]); });
+    const std::uint64_t size = element_bytes(source.dtype);
+    const std::uint64_t row_bytes = last_dimension(source.shape) * size;
+    const Extent matrix{source.offset, source.bytes / row_bytes, row_bytes, row_bytes};
+    clip(matrix, size, step_.begin, step_.end, [&](const Rectangle& piece) {
+      on_each_device({.op = {.rows = narrow(piece.rows),
+                             .cols = narrow(piece.cols),
+                             .conversion = Conversion::find_peaks,
+                             .from = source.dtype,
+                             .grid = layout_.parts[*quantizing].grid,
+                             .matrix_cols = narrow(row_bytes / size),
+                             .first_row = narrow(piece.row),
+                             .first_col = narrow(piece.col)},
+                      .source = within(matrix, size, piece),
+                      .scales = hold.peaks_offset});
+    });
+  }
+
+  void cut_part(Part part, const Hold* peaks) {
+    const SourceTensor& source = catalog_.tensors[part.source];
+    const Output& output = layout_.outputs[part.output];
+    Piece piece{.op = {.conversion = part.conversion,
+                       .from = source.dtype,
+                       .to = output.dtype,
+                       .transposed = part.transposed,
+                       .scale_type = layout_.quantized_to.value_or(DType::f32),
+                       .grid = part.grid,
+                       .matrix_cols = narrow(last_dimension(source.shape))},
+                .device = schedule_.spots[part.output].device,
+                .output = part.output};
+    if (peaks != nullptr) piece.scales = peaks->peaks_offset;
+    if (part.conversion == Conversion::dequantize) {
+      piece.scales = schedule_.hold(part.scale_source)->offset;
+      piece.op.scale_type = catalog_.tensors[part.scale_source].dtype;
+    }
+    const bool scaled = piece.scales || needs_peaks(part);
+    if (!scaled && !part.transposed && output.row_stride == 0 && part.cols == part.source_cols &&
+        part.cols == part.to_pitch) {  // one run of bytes at both ends, so one op rather than three
+      part.col = part.row * part.cols;
+      part.source_cols = part.to_pitch = part.cols *= part.rows;
+      part.row = 0;
+      part.rows = 1;
+    }
+
+    if (piece.op.is_byte_copy()) piece.op.from = piece.op.to = DType::u8;
+    const std::uint64_t from_size = element_bytes(piece.op.from);
+    const std::uint64_t to_size = element_bytes(piece.op.to);
+    const Extent target{bytes_of(output.dtype, part.to), 0, 0, bytes_of(output.dtype, part.to_pitch)};
+    const auto emit = [&](const Rectangle& at) {
+      piece.op.rows = narrow(at.rows);
+      piece.op.cols = narrow(at.cols);
+      piece.op.first_row = scaled ? narrow(part.row + at.row) : 0;
+      piece.op.first_col = scaled ? narrow(part.col + at.col) : 0;
+      piece.target =
+          within(target, to_size, part.transposed ? Rectangle{at.col, at.cols, at.row, at.rows} : at);
+      pieces_.push_back(piece);
+    };
+
+    if (needs_peaks(part) && peaks == nullptr) {  // windows hold whole rows, and the op reads whole rows
+      const Extent rows = source_extent(part, source);
+      piece.lead = part.col * from_size;
+      clip(rows, rows.row_bytes, step_.begin, step_.end, [&](const Rectangle& at) {
+        piece.source = within(rows, rows.row_bytes, at);
+        emit({at.row, at.rows, 0, part.cols});
+      });
+    } else if (part.conversion ==
+               Conversion::make_scale) {  // reads only the peaks; done with the first window
+      piece.source = {source.offset, 1, 0, 0};
+      if (step_.begin == source.offset) emit({0, part.rows, 0, part.cols});
+    } else {
+      part.conversion = Conversion::none;  // its own rectangle, not all that its peaks came from
+      const Extent extent = source_extent(part, source);
+      clip(extent, from_size, step_.begin, step_.end, [&](const Rectangle& at) {
+        piece.source = within(extent, from_size, at);
+        emit(at);
+      });
+    }
+  }
+
+  const Catalog& catalog_;
+  const Layout& layout_;
+  const Schedule& schedule_;
+  const Step& step_;
+  std::vector<Piece>& pieces_;
+};
+
+}  // namespace
+
+void cut_pieces(const Catalog& catalog, const Layout& layout, const Schedule& schedule, const Step& step,
+                std::vector<Piece>& pieces) {
+  pieces.clear();
+  PieceCutter cutter(catalog, layout, schedule, step, pieces);
+  for (const std::uint32_t source : schedule.sources_of(step)) cutter.cut_source(source);
+  std::ranges::sort(pieces, {}, [](const Piece& piece) { return std::tie(piece.device, piece.source); });
+}
+
+}  // namespace fst

@@ -1,0 +1,211 @@
+#include "schedule/schedule.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "schedule/geometry.hpp"
+#include "schedule/holds.hpp"
+
+namespace fst {
+namespace {
+
+/// Reading across a smaller gap costs less than another request.
+constexpr std::uint64_t smallest_gap_skipped = 32 * KiB;
+
+void place_outputs(const Layout& layout, unsigned device_count, Schedule& schedule) {
+  schedule.arena_bytes.resize(layout.ranks.size());
+  schedule.tally_counts.resize(device_count);
+  for (unsigned i = 0; i < layout.ranks.size(); ++i) schedule.device_of_arena.push_back(i % device_count);
+  schedule.spots.reserve(layout.outputs.size());
+  std::uint16_t arena = 0;
+  for (const Output& output : layout.outputs) {
+    while (layout.ranks[arena] != output.rank) ++arena;
+    const unsigned device = schedule.device_of_arena[arena];
+    const bool copied = std::ranges::all_of(layout.parts_of(output), [](const Part& part) {
+      return part.conversion == Conversion::none && !part.transposed;
+    });
+    schedule.spots.push_back({schedule.arena_bytes[arena], schedule.tally_counts[device]++, arena,
+                              static_cast<std::uint8_t>(device), copied});
+    schedule.arena_bytes[arena] += round_up(memory_bytes(output), tensor_alignment);
+  }
+}
+
+void index_parts(const Catalog& catalog, const Layout& layout, Schedule& schedule) {
+  std::vector<std::uint32_t>& begin = schedule.parts_begin;
+  begin.resize(catalog.tensors.size() + 2);
+  for (const Part& part : layout.parts) ++begin[part.source + 2];
+  std::partial_sum(begin.begin(), begin.end(), begin.begin());
+  schedule.parts.resize(layout.parts.size());
+  for (std::uint32_t i = 0; i < layout.parts.size(); ++i)
+    schedule.parts[begin[layout.parts[i].source + 1]++] = i;
+  begin.pop_back();
+}
+
+/// Turns the needed ranges of sources, given in file order, into steps.
+class WindowCutter {
+ public:
+  WindowCutter(const Catalog& catalog, const Layout& layout, std::uint64_t chunk_bytes, Schedule& schedule)
+      : catalog_(catalog), layout_(layout), chunk_bytes_(chunk_bytes), schedule_(schedule) {}
+
+  /// No later source joins the steps so far.
+  void break_here() { may_extend_ = false; }
+
+  void add(std::uint32_t index) {
+    const SourceTensor& source = catalog_.tensors[index];
+    std::uint64_t unit = element_bytes(source.dtype);
+    ranges_.clear();
+    const bool to_be_checked = source.stored_crc && !schedule_.parts_from(index).empty();
+    if (schedule_.hold(index) != nullptr || to_be_checked) {
+      ranges_.emplace_back(source.offset, source.offset + source.bytes);
+    }
+    for (const std::uint32_t part_index : schedule_.parts_from(index)) {
+      const Part& part = layout_.parts[part_index];
+      const Extent extent = source_extent(part, source);
+      if (takes_row_peaks(part, source)) unit = extent.row_bytes;
+      if (extent.contiguous() || extent.pitch - extent.row_bytes < smallest_gap_skipped) {
+        ranges_.emplace_back(extent.offset, extent.end());
+        continue;
+      }
+      for (std::uint64_t at = extent.offset; at < extent.end(); at += extent.pitch) {
+        ranges_.emplace_back(at, at + extent.row_bytes);
+      }
+    }
+    if (ranges_.empty()) return;
+    std::ranges::sort(ranges_);
+    schedule_.sources.push_back(index);
+    std::uint64_t covered = 0;
+    for (const auto& [begin, end] : ranges_) {
+      if (end > covered) cover(source, unit, std::max(begin, covered), end);
+      covered = std::max(covered, end);
+    }
+  }
+
+ private:
+  void cover(const SourceTensor& source, std::uint64_t unit, std::uint64_t begin, std::uint64_t end) {
+    std::vector<Step>& steps = schedule_.steps;
+    const auto position = static_cast<std::uint32_t>(schedule_.sources.size() - 1);
+    while (begin < end) {
+      const bool extends = may_extend_ && steps.back().file == source.file &&
+                           begin < steps.back().end + smallest_gap_skipped && begin + unit <= limit_;
+      if (!extends) {
+        steps.push_back({.file = source.file, .begin = begin, .first_source = position});
+        // A window that starts just short of a block's end would otherwise be a block too small.
+        limit_ = std::max(round_down(begin + unit - 1, read_alignment) + chunk_bytes_, begin + unit);
+        may_extend_ = true;
+      }
+      begin = std::min(end, source.offset + round_down(limit_ - source.offset, unit));
+      steps.back().end = begin;
+      steps.back().source_count = position + 1 - steps.back().first_source;
+    }
+  }
+
+  const Catalog& catalog_;
+  const Layout& layout_;
+  std::uint64_t chunk_bytes_;
+  Schedule& schedule_;
+  std::vector<std::pair<std::uint64_t, std::uint64_t>> ranges_;
+  std::uint64_t limit_ = 0;
+  bool may_extend_ = false;
+};
+
+void cut_windows(const Catalog& catalog, const Layout& layout, std::uint64_t chunk_bytes,
+                 Schedule& schedule) {
+  WindowCutter cutter(catalog, layout, chunk_bytes, schedule);
+  const auto sources = static_cast<std::uint32_t>(catalog.tensors.size());
+  const auto is_scale = [&](std::uint32_t i) {
+    return schedule.hold(i) != nullptr && !schedule.hold(i)->for_peaks;
+  };
+  // Scales can lie anywhere in a checkpoint, so they go first and all else waits for them.
+  for (std::uint32_t i = 0; i < sources; ++i) {
+    if (is_scale(i)) cutter.add(i);
+  }
+  const auto scale_steps = static_cast<std::uint32_t>(schedule.steps.size());
+  cutter.break_here();
+  for (std::uint32_t i = 0; i < sources; ++i) {
+    if (is_scale(i)) continue;
+    if (schedule.hold(i) != nullptr) cutter.break_here();  // it may have to wait for the weight before it
+    cutter.add(i);
+  }
+  for (Step& step : std::span(schedule.steps).subspan(scale_steps)) step.after = scale_steps;
+}
+
+/// Works on several stretches of the checkpoint at once. Where only some of it is cached, the disk is then
+/// busy while the rest is copied, and no one needs to know beforehand which is which.
+void interleave(std::vector<Step>& steps) {
+  constexpr std::size_t stretches = 7;
+  constexpr std::size_t turn = 8;
+  const std::size_t length = round_up(divide_up(steps.size(), stretches), turn);
+  std::vector<Step> mixed;
+  mixed.reserve(steps.size());
+  for (std::size_t along = 0; along < length; along += turn) {
+    for (std::size_t at = along; at < steps.size(); at += length) {
+      const auto group = std::span(steps).subspan(at, std::min(turn, steps.size() - at));
+      mixed.insert(mixed.end(), group.begin(), group.end());
+    }
+  }
+  steps = std::move(mixed);
+}
+
+void measure(const Catalog& catalog, const Layout& layout, Schedule& schedule) {
+  std::uint64_t largest_window = 0;
+  for (const Step& step : schedule.steps) {
+    largest_window = std::max(largest_window, step.bytes());
+    if (step.from_hold) continue;
+    schedule.bytes_to_read += step.bytes();
+    schedule.largest_read = std::max(
+        schedule.largest_read, round_up(step.end, read_alignment) - round_down(step.begin, read_alignment));
+  }
+  schedule.largest_piece = largest_window;
+  for (const Part& part : layout.parts) {
+    if (part.conversion == Conversion::none) continue;
+    const std::uint64_t size = element_bytes(layout.outputs[part.output].dtype);
+    const std::uint64_t elements = part.conversion == Conversion::make_scale
+                                       ? part.rows * part.cols
+                                       : largest_window / element_bytes(catalog.tensors[part.source].dtype);
+    schedule.largest_piece = std::max(schedule.largest_piece, elements * size);
+  }
+}
+
+}  // namespace
+
+Schedule make_schedule(const Catalog& catalog, const Layout& layout, unsigned device_count,
+                       const ScheduleLimits& limits) {
+  Schedule schedule;
+  place_outputs(layout, device_count, schedule);
+  index_parts(catalog, layout, schedule);
+  choose_holds(catalog, layout, schedule);
+  cut_windows(catalog, layout, limits.chunk_bytes, schedule);
+  schedule.has_dependencies = !schedule.holds.empty();
+  if (schedule.has_dependencies) {
+    add_hold_steps(catalog, limits, schedule);
+  } else {
+    interleave(schedule.steps);
+  }
+  measure(catalog, layout, schedule);
+  return schedule;
+}
+
+std::optional<std::uint32_t> whole_copy_of(const Layout& layout, const Schedule& schedule,
+                                           const SourceTensor& source, std::uint32_t index) {
+  for (const std::uint32_t part_index : schedule.parts_from(index)) {
+    const Part& part = layout.parts[part_index];
+    const bool whole = bytes_of(source.dtype, part.rows * part.cols) == source.bytes &&
+                       layout.outputs[part.output].bytes == source.bytes;
+    if (whole && schedule.spots[part.output].copied) return part.output;
+  }
+  return std::nullopt;
+}
+
+std::vector<std::uint32_t> steps_to_complete(const Layout& layout, const Schedule& schedule) {
+  std::vector<std::uint32_t> by_source(schedule.hold_of.size());
+  for (std::uint32_t i = 0; i < schedule.steps.size(); ++i) {
+    for (const std::uint32_t source : schedule.sources_of(schedule.steps[i])) by_source[source] = i + 1;
+  }
+  std::vector<std::uint32_t> by_output(layout.outputs.size());
+  for (const Part& part : layout.parts) {
+    by_output[part.output] = std::max(by_output[part.output], by_source[part.source]);
+  }
+  return by_output;
+}
+
+}  // namespace fst
