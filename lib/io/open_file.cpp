@@ -1,0 +1,119 @@
+#include "io/open_file.hpp"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <random>
+
+#include "sys/fail.hpp"
+#include "sys/numbers.hpp"
+#include "sys/text.hpp"
+
+namespace fst {
+
+File reopen(const SourceFile& source) {
+  File file = File::open(source.path, Failure::system);
+  const FileIdentity now = file.identity();
+  if (now.size < source.identity.size) fail_read(source.path, now.size, 0);
+  if (now != source.identity) {
+    fail(Failure::system,
+         "{} changed after its header was read. Let whatever writes it finish, then try again.",
+         printable(source.path));
+  }
+  return file;
+}
+
+OpenFile::OpenFile(const SourceFile& source) : buffered_(reopen(source)), size_(source.identity.size) {
+  const int descriptor = buffered_.descriptor();
+  void* address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, descriptor, 0);
+  if (address == MAP_FAILED) {
+    mapping_error_ = errno;
+  } else {
+    mapping_ = {static_cast<std::byte*>(address), [size = size_](std::byte* start) { munmap(start, size); }};
+  }
+  struct statfs system{};
+  in_memory_ =
+      fstatfs(descriptor, &system) == 0 && (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
+  // To anyone who neither owns a file nor may write it, mincore calls every page resident, even one past the
+  // file's end, which gives that away.
+  const std::uint64_t page = sysconf(_SC_PAGESIZE);
+  void* beyond =
+      mmap(nullptr, page, PROT_READ, MAP_SHARED, descriptor, static_cast<off_t>(round_up(size_, GiB) + GiB));
+  if (beyond == MAP_FAILED) return;
+  unsigned char resident = 1;
+  mincore_is_truthful_ = mapping_ && mincore(beyond, 1, &resident) == 0 && (resident & 1) == 0;
+  munmap(beyond, page);
+}
+
+int OpenFile::direct_descriptor() {
+  std::call_once(direct_opened_, [&] {
+    const std::string& path = buffered_.path();
+    File direct(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT), path);
+    if (direct.descriptor() >= 0 && direct.identity().inode == buffered_.identity().inode)
+      direct_ = std::move(direct);
+  });
+  return direct_refused_ ? -1 : direct_.descriptor();
+}
+
+bool OpenFile::page_is_cold(std::uint64_t offset) const {
+  unsigned char byte = 0;
+  if (mincore_is_truthful_) {
+    return mincore(mapping_.get() + round_down(offset, sysconf(_SC_PAGESIZE)), 1, &byte) == 0 &&
+           (byte & 1) == 0;
+  }
+  // Where even this can't tell, the page cache is the safer guess: it is never ten times slower.
+  const iovec into{&byte, 1};
+  return preadv2(buffered_.descriptor(), &into, 1, static_cast<off_t>(offset), RWF_NOWAIT) < 0 &&
+         errno == EAGAIN;
+}
+
+bool OpenFile::looks_cold(std::uint64_t begin, std::uint64_t end) const {
+  if (in_memory_ || begin >= end) return false;
+  // At random, because a trial read brings its own page in, which would mislead the next load.
+  thread_local std::minstd_rand random(std::random_device{}());
+  const std::uint64_t half = divide_up(end - begin, 2);
+  return page_is_cold(end - 1 - (random() % half)) || page_is_cold(begin + (random() % half));
+}
+
+const std::byte* OpenFile::mapped() const {
+  if (!mapping_) {
+    fail(Failure::system, "{}: cannot map the file: {}. Use another --io.", printable(buffered_.path()),
+         errno_text(mapping_error_));
+  }
+  return mapping_.get();
+}
+
+std::shared_ptr<OpenFile> FileTable::open(std::uint32_t index) {
+  constexpr std::size_t kept_open = 16;
+  const std::lock_guard lock(mutex_);
+  if (auto file = open_[index].file.lock()) return file;
+  auto file = std::make_shared<OpenFile>(files_[index]);
+  open_[index] = {file, true};
+  if (recent_.size() == kept_open) recent_.pop_front();
+  recent_.push_back(file);
+  return file;
+}
+
+bool FileTable::looks_cold() {
+  constexpr std::size_t samples = 8;
+  for (std::size_t i = 0; i < samples && !files_.empty(); ++i) {
+    const auto file = open(static_cast<std::uint32_t>(i * files_.size() / samples));
+    if (file->looks_cold(file->size() / samples * i, file->size() / samples * (i + 1))) return true;
+  }
+  return false;
+}
+
+void FileTable::check_unchanged() const {
+  for (std::size_t i = 0; i < files_.size(); ++i) {
+    if (open_[i].used) reopen(files_[i]);
+  }
+}
+
+}  // namespace fst

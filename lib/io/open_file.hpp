@@ -1,0 +1,77 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "checkpoint/catalog.hpp"
+#include "sys/file.hpp"
+
+namespace fst {
+
+/// A checkpoint file, open for reading through the page cache and around it. Safe to share between threads.
+class OpenFile {
+ public:
+  /// Throws Error (system) if it is no longer the file whose header was read.
+  explicit OpenFile(const SourceFile& source);
+
+  [[nodiscard]] const File& file() const { return buffered_; }
+  [[nodiscard]] std::uint64_t size() const { return size_; }
+
+  /// The O_DIRECT descriptor, or -1 where the file system refuses direct reads.
+  int direct_descriptor();
+  void note_direct_refused() { direct_refused_ = true; }
+
+  /// Whether this range seems to be missing from the page cache, from a sample of its pages.
+  [[nodiscard]] bool looks_cold(std::uint64_t begin, std::uint64_t end) const;
+
+  /// The whole file, mapped. Throws Error (system) if it can't be.
+  [[nodiscard]] const std::byte* mapped() const;
+
+ private:
+  [[nodiscard]] bool page_is_cold(std::uint64_t offset) const;
+
+  File buffered_;
+  std::uint64_t size_;
+  std::shared_ptr<std::byte> mapping_;
+  int mapping_error_ = 0;
+  bool in_memory_ = false;
+  bool mincore_is_truthful_ = false;
+  File direct_;
+  std::once_flag direct_opened_;
+  std::atomic<bool> direct_refused_ = false;
+};
+
+/// Opens files as they are needed and keeps only a few, so that thousands fit under a low `ulimit -n`.
+class FileTable {
+ public:
+  explicit FileTable(std::span<const SourceFile> files) : files_(files), open_(files.size()) {}
+
+  std::shared_ptr<OpenFile> open(std::uint32_t index);
+
+  /// Whether any of a few samples across the files is missing from the page cache.
+  bool looks_cold();
+
+  /// Throws Error (system) if a file that was opened has changed since its header was read.
+  void check_unchanged() const;
+
+ private:
+  struct Entry {
+    std::weak_ptr<OpenFile> file;
+    bool used = false;
+  };
+
+  std::span<const SourceFile> files_;
+  std::mutex mutex_;
+  std::vector<Entry> open_;
+  std::deque<std::shared_ptr<OpenFile>> recent_;
+};
+
+/// Opens a checkpoint file for plain reads, with OpenFile's check.
+File reopen(const SourceFile& source);
+
+}  // namespace fst
