@@ -1,0 +1,140 @@
+#include "pipeline/devices.hpp"
+
+#include <array>
+#include <map>
+#include <mutex>
+#include <numeric>
+
+#include "backends/host/host_backend.hpp"
+#include "schedule/schedule.hpp"
+#include "sys/fail.hpp"
+#include "sys/parallel.hpp"
+#include "sys/shared_library.hpp"
+#include "sys/text.hpp"
+
+namespace fst {
+namespace {
+
+Backend& load_plugin(const std::string& file_name) {
+  Backend* backend =
+      SharedLibrary::plugin(file_name).function<decltype(fst_backend)>("fst_backend")(backend_abi_version);
+  if (backend == nullptr)
+    fail(Failure::unavailable, "{} belongs to another version of fst; install fst again", file_name);
+  return *backend;
+}
+
+[[noreturn]] void fail_device_spec(const std::string& spec) {
+  fail(Failure::usage, "--device cannot be {}: give auto, cpu, cuda, cuda:1, cuda:0,1, rocm or rocm:all.",
+       quote(spec));
+}
+
+std::optional<DeviceKind> device_kind_named(std::string_view word) {
+  if (word == "cpu" || word == "host") return DeviceKind::cpu;
+  if (word == "cuda" || word == "nvidia") return DeviceKind::cuda;
+  if (word == "rocm" || word == "hip" || word == "amd") return DeviceKind::rocm;
+  return std::nullopt;
+}
+
+/// No indices means all devices.
+std::vector<DeviceInfo> describe_devices(DeviceKind kind, std::vector<std::uint64_t> indices) {
+  Backend& backend = backend_for(kind);
+  const auto count = static_cast<unsigned>(backend.device_count());
+  if (indices.empty()) {
+    indices.resize(count);
+    std::iota(indices.begin(), indices.end(), 0);
+  }
+  std::vector<DeviceInfo> devices;
+  for (const std::uint64_t index : indices) {
+    if (index >= count)
+      fail(Failure::unavailable, "this process sees {}", format_count(count, "such device"));
+    devices.push_back(backend.describe(static_cast<int>(index)));
+  }
+  return devices;
+}
+
+}  // namespace
+
+std::string_view name_of(DeviceKind kind) {
+  return std::array{"cpu", "cuda", "rocm"}.at(static_cast<std::size_t>(kind));
+}
+
+std::string name_of(DeviceId device) {
+  if (device.kind == DeviceKind::cpu) return "cpu";
+  return fmt::format("{}:{}", name_of(device.kind), device.index);
+}
+
+Backend& backend_for(DeviceKind kind) {
+  if (kind == DeviceKind::cpu) return host_backend();
+  return load_plugin(kind == DeviceKind::cuda ? "libfst_cuda.so" : "libfst_hip.so");
+}
+
+DeviceChoice choose_devices(const std::string& spec, bool has_local_rank) {
+  const std::string text = lower(trim(spec));
+  const std::vector<std::uint64_t> first_or_all(has_local_rank ? 0 : 1, 0);
+  if (text == "auto") {
+    for (const DeviceKind kind : {DeviceKind::cuda, DeviceKind::rocm}) {
+      try {
+        return {describe_devices(kind, first_or_all), {}};
+      } catch (const Error&) {
+        continue;
+      }
+    }
+    return {describe_devices(DeviceKind::cpu, {}),
+            "No GPU was found, so the device is the CPU; --info says why."};
+  }
+
+  const std::size_t colon = text.find(':');
+  const auto kind = device_kind_named(trim(text.substr(0, colon)));
+  if (!kind) fail_device_spec(spec);
+  std::vector<std::uint64_t> indices;
+  if (colon == std::string::npos) {
+    indices = first_or_all;
+  } else if (const std::string list = text.substr(colon + 1); trim(list) != "all") {
+    for (const std::string_view item : split(list, ',')) {
+      const auto fields = split(item, ':');  // "cuda:0,cuda:1" is understood too
+      const auto index = parse_unsigned(trim(fields.back()));
+      if (!index || fields.size() > 2) fail_device_spec(spec);
+      if (fields.size() == 2 && device_kind_named(trim(fields.front())) != kind) fail_device_spec(spec);
+      indices.push_back(*index);
+    }
+  }
+  if (indices.size() > device_limit)
+    fail(Failure::usage, "--device names more than the limit of {} devices.", device_limit);
+  try {
+    return {describe_devices(*kind, indices), {}};
+  } catch (const Error& error) {
+    fail(Failure::unavailable,
+         "device {} is not available: {}. --info lists the devices; --device cpu needs none.",
+         printable(text), error.what());
+  }
+}
+
+std::vector<std::shared_ptr<Device>> open_devices(const std::vector<DeviceInfo>& devices) {
+  struct Entry {
+    std::mutex mutex;
+    std::shared_ptr<Device> device;
+  };
+  static std::mutex mutex;
+  // Never destroyed: at exit the runtime may be gone first.
+  static auto& entries = *new std::map<std::pair<DeviceKind, int>, Entry>;
+  std::vector<std::shared_ptr<Device>> opened(devices.size());
+  parallel_for(devices.size(), devices.size(), [&](std::size_t i, const std::stop_token&) {
+    const DeviceId id = devices[i].id;
+    std::unique_lock map_lock(mutex);
+    Entry& entry = entries[{id.kind, id.index}];
+    map_lock.unlock();
+    const std::lock_guard lock(entry.mutex);
+    try {
+      if (!entry.device) entry.device = backend_for(id.kind).open(id.index);
+    } catch (const Error& error) {
+      fail(error.failure(),
+           "device {} ({}) cannot be used: {}. Check that it is not full or reserved, and that fst was built "
+           "for it.",
+           name_of(id), devices[i].architecture, error.what());
+    }
+    opened[i] = entry.device;
+  });
+  return opened;
+}
+
+}  // namespace fst

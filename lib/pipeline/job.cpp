@@ -1,0 +1,75 @@
+#include "pipeline/job.hpp"
+
+#include <algorithm>
+
+namespace fst {
+namespace {
+
+/// The type whose NaNs and infinities a tensor of this type can hold.
+std::optional<DType> floating_type(DType type) {
+  if (type == DType::c64) return DType::f32;
+  const bool fp8 = type >= DType::f8_e5m2 && type <= DType::f8_e5m2fnuz;
+  if (fp8 || type == DType::f16 || type == DType::bf16 || type == DType::f32 || type == DType::f64)
+    return type;
+  return std::nullopt;
+}
+
+}  // namespace
+
+void Watermark::complete(std::uint32_t step) {
+  const std::lock_guard lock(mutex_);
+  done_[step] = true;
+  if (step != level_) return;
+  const double now = clock_.seconds();
+  while (step < done_.size() && done_[step]) seconds_[++step] = now;
+  level_ = step;
+  risen_.notify_all();
+}
+
+void Watermark::wait_for(std::uint32_t level, const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  risen_.wait(lock, stop, [&] { return level_ >= level; });
+}
+
+void Inspection::add(std::uint32_t output, const Extent& unpadded, const std::byte* data, std::uint64_t pitch,
+                     bool checksum) {
+  const Output& tensor = job_.layout.outputs[output];
+  Tally* tally = job_.tally_of(output);
+  if (unpadded.bytes() == 0) return;
+  if (job_.settings.checksums && checksum) {
+    regions_.push_back(region_of(tensor, unpadded, data, pitch));
+    regions_.back().sum = &tally->crc;
+  }
+  if (const auto type = floating_type(tensor.dtype); type && job_.settings.check_finite) {
+    append_spanning(counts_,
+                    {.src = data, .conversion = Conversion::count_nonfinite, .from = *type, .tally = tally},
+                    unpadded.rows, unpadded.row_bytes / element_bytes(*type), pitch);
+  }
+}
+
+void Inspection::submit(Queue& queue) {
+  if (!regions_.empty()) queue.checksum(regions_);
+  if (!counts_.empty()) queue.run(counts_);
+  regions_.clear();
+  counts_.clear();
+}
+
+void append_spanning(std::vector<Op>& ops, Op op, std::uint64_t rows, std::uint64_t cols,
+                     std::uint64_t pitch) {
+  constexpr std::uint64_t most = 1 << 28;
+  if (cols == 0) return;
+  const std::uint64_t band = std::max<std::uint64_t>(1, most / cols);
+  op.src_pitch = op.dst_pitch = pitch;
+  for (std::uint64_t row = 0; row < rows; row += band) {
+    for (std::uint64_t col = 0; col < cols; col += most) {
+      Op& piece = ops.emplace_back(op);
+      const std::uint64_t offset = (row * pitch) + (col * element_bytes(op.from));
+      if (op.src != nullptr) piece.src += offset;
+      if (op.dst != nullptr) piece.dst += offset;
+      piece.rows = static_cast<std::uint32_t>(std::min(band, rows - row));
+      piece.cols = static_cast<std::uint32_t>(std::min(most, cols - col));
+    }
+  }
+}
+
+}  // namespace fst

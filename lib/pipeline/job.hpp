@@ -1,0 +1,113 @@
+// What the threads of one load share.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <stop_token>
+#include <vector>
+
+#include "io/open_file.hpp"
+#include "pipeline/pipeline.hpp"
+#include "schedule/geometry.hpp"
+#include "sys/stopwatch.hpp"
+
+namespace fst {
+
+/// How many of the first steps are complete. Steps finish in any order.
+class Watermark {
+ public:
+  explicit Watermark(std::size_t steps) : done_(steps), seconds_(steps + 1) {}
+
+  void complete(std::uint32_t step);
+  [[nodiscard]] std::uint32_t level() const { return level_; }
+  void wait_for(std::uint32_t level, const std::stop_token& stop);
+
+  /// When a level was reached. Ask only once the workers have ended.
+  [[nodiscard]] double seconds_at(std::uint32_t level) const { return seconds_[level]; }
+
+ private:
+  Stopwatch clock_;
+  std::mutex mutex_;
+  std::condition_variable_any risen_;
+  std::vector<bool> done_;
+  std::vector<double> seconds_;
+  std::atomic<std::uint32_t> level_ = 0;
+};
+
+/// A device's memory beyond the tensors. See WorkspaceMap for the sizes.
+struct Workspace {
+  std::byte* lanes = nullptr;  ///< each worker's staging buffer and, when streaming, its output buffer
+  Tally* tallies = nullptr;
+  std::uint32_t* arrivals = nullptr;  ///< by step: the CRC of the bytes as they arrived
+  std::byte* scratch = nullptr;
+};
+
+struct Job {
+  const Catalog& catalog;
+  const Layout& layout;
+  const Schedule& schedule;
+  const PipelineSettings& settings;
+  const std::vector<std::shared_ptr<Device>>& devices;
+  const WorkspaceMap map;
+  FileTable& files;
+  Sink* sink;
+  std::vector<std::byte*> arenas;     ///< by rank; empty when streaming
+  std::vector<Workspace> workspaces;  ///< by device
+
+  Watermark watermark{schedule.steps.size()};
+  std::atomic<std::uint32_t> next_step = 0;
+
+  // Linear parts of the CRCs of what was read.
+  using Sums = std::vector<std::atomic<std::uint32_t>>;
+  Sums expected_by_output = Sums(layout.outputs.size());
+  Sums read_by_source = Sums(catalog.tensors.size());
+  std::vector<std::uint32_t> expected_arrivals =
+      std::vector<std::uint32_t>(schedule.steps.size() * devices.size());
+
+  std::atomic<std::uint64_t> bytes_done = 0;
+  std::atomic<std::uint64_t> bytes_read = 0;
+  std::atomic<std::uint64_t> bytes_read_direct = 0;
+  std::atomic<std::uint64_t> bytes_sent = 0;
+  std::atomic<bool> direct_refused = false;
+  std::atomic<bool> had_one_copy = false;  ///< some bytes had nothing to be compared with
+
+  [[nodiscard]] bool on_host() const { return devices.front()->is_host(); }
+
+  /// On a GPU, a resident tensor is inspected whole once it is complete. Elsewhere each piece is, as it is
+  /// written: it is still in the CPU's cache, or is about to be overwritten.
+  [[nodiscard]] bool inspects_pieces() const { return settings.stream || on_host(); }
+
+  [[nodiscard]] std::byte* memory_of(std::uint32_t output) const {
+    return arenas[schedule.spots[output].arena] + schedule.spots[output].offset;
+  }
+  [[nodiscard]] Tally* tally_of(std::uint32_t output) const {
+    return workspaces[schedule.spots[output].device].tallies + schedule.spots[output].tally;
+  }
+};
+
+/// The checksums and counts to take of bytes that have reached their destination.
+class Inspection {
+ public:
+  explicit Inspection(const Job& job) : job_(job) {}
+
+  /// Rows `unpadded` of an output lie at `data`, `pitch` apart.
+  void add(std::uint32_t output, const Extent& unpadded, const std::byte* data, std::uint64_t pitch,
+           bool checksum = true);
+
+  /// Queues what was added, and forgets it.
+  void submit(Queue& queue);
+
+ private:
+  const Job& job_;
+  std::vector<Region> regions_;
+  std::vector<Op> counts_;
+};
+
+/// Appends ops like `op` over rows that may have more elements than one op can. `op.src` or `op.dst` is the
+/// start.
+void append_spanning(std::vector<Op>& ops, Op op, std::uint64_t rows, std::uint64_t cols,
+                     std::uint64_t pitch);
+
+}  // namespace fst

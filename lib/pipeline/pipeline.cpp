@@ -1,0 +1,238 @@
+#include "pipeline/pipeline.hpp"
+
+#include <algorithm>
+#include <cstdio>
+#include <numeric>
+
+#include "pipeline/worker.hpp"
+#include "sys/fail.hpp"
+#include "sys/parallel.hpp"
+#include "sys/text.hpp"
+
+namespace fst {
+namespace {
+
+void append_zeroing(std::vector<Op>& ops, std::byte* start, const Extent& extent) {
+  append_spanning(ops, {.dst = start + extent.offset, .conversion = Conversion::zero}, extent.rows,
+                  extent.row_bytes, extent.pitch);
+}
+
+/// The calling thread's share of a run: it prepares each device, and inspects tensors as they become
+/// complete.
+class Overseer {
+ public:
+  Overseer(Job& job, std::vector<Queue*> queues)
+      : job_(job), queues_(std::move(queues)), inspections_(queues_.size(), Inspection(job)) {}
+  Overseer(const Overseer&) = delete;
+
+  ~Overseer() {
+    for (Queue* queue : queues_) {
+      try {
+        queue->finish();  // before the arenas are freed
+      } catch (const Error&) {
+        continue;  // an earlier error is on its way
+      }
+    }
+  }
+
+  /// Zeroes the sums, and whatever no part will write.
+  void clear() {
+    std::vector<std::vector<Op>> ops(queues_.size());
+    for (std::size_t device = 0; device < ops.size(); ++device) {
+      append_zeroing(
+          ops[device], reinterpret_cast<std::byte*>(job_.workspaces[device].tallies),
+          {.row_bytes = job_.map.tally_bytes + job_.map.arrival_bytes + job_.schedule.peaks_bytes});
+    }
+    // Host memory comes zeroed, and a streamed tensor's zeros add nothing to its CRC.
+    for (std::uint32_t i = 0; i < job_.layout.outputs.size() && !job_.inspects_pieces(); ++i) {
+      const Output& output = job_.layout.outputs[i];
+      std::uint64_t written = 0;
+      for (const Part& part : job_.layout.parts_of(output)) written += part.rows * part.cols;
+      const Extent rows = in_memory(output, whole_extent(output));
+      const std::uint64_t first = bytes_of(output.dtype, written) == output.bytes ? rows.row_bytes : 0;
+      append_zeroing(ops[job_.schedule.spots[i].device], job_.memory_of(i),
+                     {first, rows.rows, rows.pitch - first, rows.pitch});
+    }
+    for (std::size_t device = 0; device < ops.size(); ++device) queues_[device]->run(ops[device]);
+    for (Queue* queue : queues_) queue->finish();
+  }
+
+  void inspect_completed() {
+    if (steps_needed_.empty()) {  // made at the first call, when the workers are already running
+      steps_needed_ = steps_to_complete(job_.layout, job_.schedule);
+      order_.resize(job_.inspects_pieces() ? 0 : steps_needed_.size());
+      std::iota(order_.begin(), order_.end(), 0);
+      std::ranges::stable_sort(order_, {}, [&](std::uint32_t output) { return steps_needed_[output]; });
+    }
+    const std::uint32_t level = job_.watermark.level();
+    for (; inspected_ < order_.size() && steps_needed_[order_[inspected_]] <= level; ++inspected_) {
+      const std::uint32_t i = order_[inspected_];
+      const Output& output = job_.layout.outputs[i];
+      const Extent whole = whole_extent(output);
+      inspections_[job_.schedule.spots[i].device].add(i, whole, job_.memory_of(i),
+                                                      in_memory(output, whole).pitch);
+    }
+    for (std::size_t device = 0; device < queues_.size(); ++device)
+      inspections_[device].submit(*queues_[device]);
+  }
+
+  void collect(Loaded& loaded) {
+    inspect_completed();
+    const std::size_t steps = job_.schedule.steps.size();
+    std::vector<std::vector<Tally>> tallies(queues_.size());
+    std::vector<std::uint32_t> arrivals(steps);
+    for (std::size_t device = 0; device < queues_.size(); ++device) {
+      tallies[device].resize(job_.schedule.tally_counts[device]);
+      fetch(device, std::span(tallies[device]), job_.workspaces[device].tallies);
+      fetch(device, std::span(arrivals), job_.workspaces[device].arrivals);
+      for (std::uint32_t step = 0; step < steps; ++step) {
+        if (arrivals[step] != job_.expected_arrivals[(step * queues_.size()) + device])
+          loaded.damaged_steps.push_back(step);
+      }
+    }
+    loaded.seconds_by_rank.resize(job_.layout.ranks.size());
+    loaded.tallies.reserve(steps_needed_.size());
+    for (std::size_t i = 0; i < steps_needed_.size(); ++i) {
+      const Spot& spot = job_.schedule.spots[i];
+      loaded.tallies.push_back(tallies[spot.device][spot.tally]);
+      double& seconds = loaded.seconds_by_rank[spot.arena];
+      seconds = std::max(seconds, job_.watermark.seconds_at(steps_needed_[i]));
+    }
+  }
+
+ private:
+  template <class T>
+  void fetch(std::size_t device, std::span<T> into, const T* from) {
+    if (into.empty()) return;
+    queues_[device]->download(std::as_writable_bytes(into).data(), reinterpret_cast<const std::byte*>(from),
+                              into.size_bytes());
+    queues_[device]->finish();
+  }
+
+  Job& job_;
+  std::vector<Queue*> queues_;
+  std::vector<Inspection> inspections_;
+  std::vector<std::uint32_t> steps_needed_;
+  std::vector<std::uint32_t> order_;
+  std::size_t inspected_ = 0;
+};
+
+}  // namespace
+
+WorkspaceMap::WorkspaceMap(const Layout& layout, const Schedule& schedule, const PipelineSettings& settings,
+                           bool on_host)
+    : threads(std::min<std::size_t>(settings.threads, schedule.steps.size())),
+      depth(std::min<std::size_t>(settings.depth, divide_up(schedule.steps.size(), std::max(threads, 1U)))),
+      slot_bytes(settings.gds != nullptr ? 0 : schedule.largest_read),
+      staging_bytes(on_host ? 0 : schedule.largest_read),
+      output_bytes(settings.stream ? round_up(schedule.largest_piece, read_alignment) : 0),
+      download_bytes(settings.saves && !on_host ? output_bytes : 0),
+      tally_bytes(round_up(std::ranges::max(schedule.tally_counts) * sizeof(Tally), tensor_alignment)),
+      arrival_bytes(round_up(schedule.steps.size() * sizeof(std::uint32_t), tensor_alignment)),
+      scratch_bytes(schedule.scratch_bytes) {
+  const bool a_device_keeps_all = schedule.tally_counts.size() == 1 && layout.ranks.size() == layout.tp;
+  if (!on_host && !a_device_keeps_all) pack_bytes = slot_bytes;
+}
+
+Pipeline::Pipeline(const Catalog& catalog, std::vector<std::shared_ptr<Device>> devices,
+                   PipelineSettings settings)
+    : catalog_(catalog),
+      devices_(std::move(devices)),
+      settings_(std::move(settings)),
+      files_(catalog.files),
+      device_kits_(devices_.size()),
+      worker_kits_(settings_.threads) {}
+
+Pipeline::~Pipeline() = default;
+
+void Pipeline::check_fit(const Schedule& schedule, const WorkspaceMap& map) const {
+  for (const auto& device : devices_) {
+    const auto is_this = [&](std::size_t other) { return devices_[other]->info().id == device->info().id; };
+    std::uint64_t needed = device->is_host() ? map.host_bytes() : 0;
+    for (std::size_t other = 0; other < devices_.size(); ++other) {
+      if (is_this(other))
+        needed += map.device_bytes() - std::min(map.device_bytes(), device_kits_[other].workspace_bytes);
+    }
+    for (std::size_t arena = 0; arena < schedule.arena_bytes.size() && !settings_.stream; ++arena) {
+      if (is_this(schedule.device_of_arena[arena])) needed += schedule.arena_bytes[arena];
+    }
+    const std::uint64_t free = device->free_bytes();
+    if (needed <= free) continue;
+    fail(Failure::system,
+         "{} does not fit on {}: it needs {} ({} bytes), and {} ({} bytes) are free. Spread it with --tp "
+         "over more "
+         "devices, shrink it with --dtype or --quantize, or check it without keeping it with --stream.",
+         printable(catalog_.label), name_of(device->info().id), format_bytes(needed), needed,
+         format_bytes(free), free);
+  }
+}
+
+Loaded Pipeline::run(const Layout& layout, const Schedule& schedule, Sink* sink,
+                     const OnProgress& on_progress) {
+  Stopwatch x;
+  const bool x_trace = getenv("X_TRACE");
+  auto T = [&](const char* w) {
+    if (x_trace) fprintf(stderr, "[%s %.1f] ", w, x.seconds() * 1e3);
+  };
+  Job job{catalog_,  layout,   schedule,
+          settings_, devices_, WorkspaceMap(layout, schedule, settings_, devices_.front()->is_host()),
+          files_,    sink};
+  const WorkspaceMap& map = job.map;
+  check_fit(schedule, map);
+  T("fit");
+
+  Loaded loaded;
+  for (std::size_t arena = 0; arena < schedule.arena_bytes.size() && !settings_.stream; ++arena) {
+    loaded.arenas.push_back(devices_[schedule.device_of_arena[arena]]->allocate(schedule.arena_bytes[arena]));
+    job.arenas.push_back(loaded.arenas.back().get());
+  }
+  T("arenas");
+  std::vector<Queue*> queues;
+  for (std::size_t device = 0; device < devices_.size(); ++device) {
+    DeviceKit& kit = device_kits_[device];
+    if (!kit.queue) kit.queue = devices_[device]->make_queue();
+    if (!kit.workspace || kit.workspace_bytes < map.device_bytes()) {
+      kit.workspace.reset();
+      kit.workspace_bytes = round_up(map.device_bytes(), MiB);
+      kit.workspace = devices_[device]->allocate(kit.workspace_bytes);
+    }
+    std::byte* sums = kit.workspace.get() + (map.threads * map.lane_bytes());
+    job.workspaces.push_back({kit.workspace.get(), reinterpret_cast<Tally*>(sums),
+                              reinterpret_cast<std::uint32_t*>(sums + map.tally_bytes),
+                              sums + map.tally_bytes + map.arrival_bytes});
+    queues.push_back(kit.queue.get());
+  }
+
+  Overseer overseer(job, std::move(queues));
+  overseer.clear();
+  T("cleared");
+  int x_polls = 0;
+  parallel_for(
+      map.threads, map.threads,
+      [&](std::size_t i, const std::stop_token& stop) { run_worker(job, i, worker_kits_[i], stop); },
+      [&] {
+        overseer.inspect_completed();
+        if (x_trace && (++x_polls < 8 || x_polls % 20 == 0))
+          fprintf(stderr, "(%.1f %dM) ", x.seconds() * 1e3, int(job.bytes_done / 1000000));
+        if (on_progress) on_progress({"loading", job.bytes_done, schedule.bytes_to_read});
+      });
+  T("workers");
+  overseer.collect(loaded);
+  files_.check_unchanged();
+  T("collected");
+  if (on_progress) on_progress({"loading", schedule.bytes_to_read, schedule.bytes_to_read});
+
+  loaded.expected_by_output.assign(job.expected_by_output.begin(), job.expected_by_output.end());
+  loaded.read_by_source.assign(job.read_by_source.begin(), job.read_by_source.end());
+  loaded.read_on_host = settings_.gds == nullptr;
+  loaded.had_one_copy = job.had_one_copy;
+  loaded.direct_refused = job.direct_refused;
+  loaded.bytes_read = job.bytes_read;
+  loaded.bytes_read_direct = job.bytes_read_direct;
+  loaded.bytes_sent = job.bytes_sent;
+  loaded.staging_host_bytes = map.host_bytes();
+  loaded.staging_device_bytes = map.device_bytes();
+  return loaded;
+}
+
+}  // namespace fst

@@ -1,0 +1,178 @@
+#include "verify/findings.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "backends/host/crc.hpp"
+#include "schedule/geometry.hpp"
+#include "sys/fail.hpp"
+#include "sys/text.hpp"
+#include "verify/reference.hpp"
+
+namespace fst {
+namespace {
+
+constexpr std::size_t findings_shown = 10;
+constexpr std::string_view hardware_advice =
+    "Load it again; if this recurs, suspect the machine's memory, the PCIe link or the GPU.";
+
+std::string as_lines(const std::vector<std::string>& findings) {
+  return "\n  " + join(findings, "\n  ", findings_shown) + "\n";
+}
+
+std::string label_of(const Layout& layout, const Output& output) {
+  return layout.tp > 1 ? fmt::format("{} of rank {}", quote(output.name), output.rank) : quote(output.name);
+}
+
+void check_steps(const Evidence& evidence) {
+  std::vector<std::string> findings;
+  for (const std::uint32_t index : evidence.loaded.damaged_steps) {
+    const Step& step = evidence.schedule.steps[index];
+    std::vector<std::string> names;
+    for (const std::uint32_t source : evidence.schedule.sources_of(step))
+      names.push_back(quote(evidence.catalog.tensors[source].name));
+    findings.push_back(fmt::format("tensor {}, from {} at offset {} to {}", join(names, " or ", 3),
+                                   printable(evidence.catalog.files[step.file].path), step.begin, step.end));
+  }
+  if (findings.empty()) return;
+  fail(Failure::integrity, "checksum mismatch: what arrived on the device is not what was read, in{}{}",
+       as_lines(findings), hardware_advice);
+}
+
+void check_copies(const Evidence& evidence) {
+  std::vector<std::uint32_t> wrong;
+  for (std::uint32_t i = 0; i < evidence.layout.outputs.size(); ++i) {
+    if (evidence.schedule.spots[i].copied &&
+        evidence.loaded.tallies[i].crc != evidence.loaded.expected_by_output[i])
+      wrong.push_back(i);
+  }
+  if (wrong.empty()) return;
+  const auto shown = std::span(wrong).first(std::min(wrong.size(), findings_shown));
+  const auto located =
+      recompute(evidence.catalog, evidence.layout, evidence.tensors, shown, evidence.devices, {});
+  std::vector<std::string> findings(wrong.size());
+  for (std::size_t i = 0; i < shown.size(); ++i) {
+    const auto found = std::ranges::find(located, shown[i], &Difference::output);
+    findings[i] =
+        describe(evidence.catalog, evidence.layout, found != located.end() ? *found : Difference{shown[i]});
+  }
+  fail(Failure::integrity, "checksum mismatch: what is on the device is not what was read, in{}{}",
+       as_lines(findings), hardware_advice);
+}
+
+void check_stored(const Evidence& evidence, Report& report) {
+  std::vector<std::string> findings;
+  std::uint64_t checked = 0;
+  std::uint64_t unchecked = 0;
+  for (const std::uint32_t index : evidence.schedule.sources) {
+    const SourceTensor& source = evidence.catalog.tensors[index];
+    if (!source.stored_crc) continue;
+    const auto copy = whole_copy_of(evidence.layout, evidence.schedule, source, index);
+    if (!copy && !evidence.loaded.read_on_host) {
+      ++unchecked;
+      continue;
+    }
+    ++checked;
+    const std::uint32_t crc = crc_finish(
+        copy ? evidence.loaded.tallies[*copy].crc : evidence.loaded.read_by_source[index], source.bytes);
+    if (crc == *source.stored_crc) continue;
+    findings.push_back(fmt::format("tensor {}, from {} at offset {}: {:08x}, saved as {:08x}",
+                                   quote(source.name), printable(evidence.catalog.files[source.file].path),
+                                   source.offset, crc, *source.stored_crc));
+  }
+  if (!findings.empty()) {
+    fail(Failure::integrity,
+         "checksum mismatch: the files have changed since they were saved, in{}Copy or save them again.",
+         as_lines(findings));
+  }
+  if (checked > 0) report.checks.push_back(format_count(checked, "stored checksum") + " matched");
+  if (unchecked > 0) {
+    report.warnings.push_back(format_count(unchecked, "stored checksum") +
+                              " could not be checked: GDS converts bytes that the host never sees.");
+  }
+}
+
+void note_quantization(const Evidence& evidence, Report& report) {
+  if (!report.quantization) return;
+  QuantizationReport& summary = *report.quantization;
+  for (std::size_t i = 0; i < evidence.tensors.size(); ++i) {
+    const Tally& tally = evidence.loaded.tallies[i];
+    const double error = tally.squared_norm > 0 ? std::sqrt(tally.squared_error / tally.squared_norm) : 0;
+    if (error <= summary.worst_relative_error) continue;
+    summary.worst_relative_error = error;
+    summary.worst_tensor = evidence.tensors[i].name;
+  }
+}
+
+}  // namespace
+
+void check_arrival(const Evidence& evidence, Report& report) {
+  check_steps(evidence);
+  if (evidence.loaded.read_on_host) check_copies(evidence);
+  check_stored(evidence, report);
+  report.proof = evidence.loaded.had_one_copy ? Proof::checksummed : Proof::verified;
+}
+
+void check_against_reference(const Evidence& evidence, Report& report, const OnProgress& on_progress) {
+  std::vector<std::uint32_t> all(evidence.tensors.size());
+  std::iota(all.begin(), all.end(), 0);
+  std::vector<std::string> findings;
+  for (const Difference& difference :
+       recompute(evidence.catalog, evidence.layout, evidence.tensors, all, evidence.devices, on_progress)) {
+    findings.push_back(describe(evidence.catalog, evidence.layout, difference));
+  }
+  if (!findings.empty()) {
+    fail(Failure::integrity,
+         "mismatch: what was loaded is not what a second reading on the CPU gives, in{}Load it again; if "
+         "this recurs, "
+         "suspect the disk or the machine's memory, and if it is always the same byte, report a bug in fst.",
+         as_lines(findings));
+  }
+  report.proof = Proof::recomputed;
+}
+
+void check_values(const Evidence& evidence, bool must_be_finite, Report& report) {
+  constexpr std::uint64_t suspicious_zero_bytes = MiB;
+  std::vector<std::string> zeroed;
+  std::vector<std::string> overflowed;
+  std::vector<std::string> nonfinite;
+  std::uint64_t overflows = 0;
+  for (std::size_t i = 0; i < evidence.tensors.size(); ++i) {
+    const Output& output = evidence.layout.outputs[i];
+    const Tally& tally = evidence.loaded.tallies[i];
+    // The linear part of a CRC is 0 for zeros, so this costs nothing.
+    if (evidence.tensors[i].crc32 && tally.crc == 0 && output.bytes >= suspicious_zero_bytes &&
+        output.part_count > 0) {
+      zeroed.push_back(label_of(evidence.layout, output));
+    }
+    if (tally.overflows > 0)
+      overflowed.push_back(fmt::format("{} ({})", label_of(evidence.layout, output), tally.overflows));
+    overflows += tally.overflows;
+    if (tally.nans + tally.infinities == 0) continue;
+    const SourceTensor& source = evidence.catalog.tensors[evidence.layout.parts[output.first_part].source];
+    nonfinite.push_back(
+        fmt::format("tensor {}, from {}: {} NaN, {} infinite", label_of(evidence.layout, output),
+                    printable(evidence.catalog.files[source.file].path), tally.nans, tally.infinities));
+  }
+  if (!nonfinite.empty()) {
+    fail(Failure::integrity, "values that are not finite, in{}{}", as_lines(nonfinite),
+         overflows > 0
+             ? "The conversion overflowed: choose a --dtype with more range."
+             : "Download or export the checkpoint again, or --exclude tensors that are meant to hold them.");
+  }
+  if (must_be_finite) report.checks.emplace_back("no NaN or infinity");
+  if (!zeroed.empty()) {
+    report.warnings.push_back(
+        fmt::format("All zero, as after an interrupted download: {}. Compare with --sha256 or --check.",
+                    join(zeroed, ", ", findings_shown)));
+  }
+  if (overflows > 0) {
+    report.warnings.push_back(
+        fmt::format("{} overflowed to infinity, in {}. A --dtype with more range avoids it.",
+                    format_count(overflows, "finite value"), join(overflowed, ", ", findings_shown)));
+  }
+  note_quantization(evidence, report);
+}
+
+}  // namespace fst

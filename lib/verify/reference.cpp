@@ -1,0 +1,267 @@
+#include "verify/reference.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "backends/host/crc.hpp"
+#include "backends/numerics.hpp"
+#include "io/open_file.hpp"
+#include "pipeline/download.hpp"
+#include "sys/fail.hpp"
+#include "sys/numbers.hpp"
+#include "sys/text.hpp"
+
+namespace fst {
+namespace {
+
+float value_at(DType type, std::span<const std::byte> codes, std::uint64_t index) {
+  return with_decoder(type, [&]<class Format>(Format) {
+    typename Format::Bits code;
+    std::memcpy(&code, &codes[index * sizeof code], sizeof code);
+    return Format::decode(code);
+  });
+}
+
+void put_value(DType type, float value, std::byte* out) {
+  with_encoder(type, [&]<class Format>(Format) {
+    const auto code = Format::encode(value);
+    std::memcpy(out, &code, sizeof code);
+  });
+}
+
+/// Reads a source's elements, through a small buffer so that narrow rows don't cost a system call each.
+class SourceReader {
+ public:
+  SourceReader(const Catalog& catalog, std::uint32_t index)
+      : source_(catalog.tensors[index]), file_(reopen(catalog.files[source_.file])) {}
+
+  std::span<const std::byte> elements(std::uint64_t first, std::uint64_t count) {
+    const std::uint64_t begin = bytes_of(source_.dtype, first);
+    const std::uint64_t bytes = bytes_of(source_.dtype, count);
+    if (begin < start_ || begin + bytes > start_ + buffer_.size()) {
+      start_ = begin;
+      buffer_.resize(std::min(std::max(bytes, 64 * KiB), source_.bytes - begin));
+      file_.read(source_.offset + begin, buffer_);
+    }
+    return std::span(buffer_).subspan(begin - start_, bytes);
+  }
+
+ private:
+  const SourceTensor& source_;
+  File file_;
+  std::uint64_t start_ = 0;
+  std::vector<std::byte> buffer_;
+};
+
+class Reference {
+ public:
+  Reference(const Catalog& catalog, const Layout& layout) : catalog_(catalog), layout_(layout) {}
+
+  std::vector<std::byte> compute(const Block& block) {
+    const Output& output = layout_.outputs[block.output];
+    std::vector<std::byte> bytes(block.bytes);
+    for (const Part& part : layout_.parts_of(output)) fill(part, output, block.offset, bytes);
+    return bytes;
+  }
+
+ private:
+  using Scales = std::shared_ptr<const std::vector<float>>;
+
+  /// Writes what the part puts into the bytes from `offset` on.
+  void fill(const Part& part, const Output& output, std::uint64_t offset, std::span<std::byte> bytes) {
+    const std::uint64_t end = offset + bytes.size();
+    const std::uint64_t lines = part.transposed ? part.cols : part.rows;
+    const std::uint64_t line_length = part.transposed ? part.rows : part.cols;
+    if (bytes_of(output.dtype, part.to) >= end) return;
+    if (bytes_of(output.dtype, part.to + ((lines - 1) * part.to_pitch) + line_length) <= offset) return;
+
+    const SourceTensor& source = catalog_.tensors[part.source];
+    SourceReader reader(catalog_, part.source);
+    const Scales scales = scales_for(part);
+    const std::uint64_t size = bits_of(output.dtype) / 8;
+    const std::uint64_t col_step = part.transposed ? part.to_pitch : 1;
+    const std::uint64_t row_step = part.transposed ? 1 : part.to_pitch;
+    for (std::uint64_t r = 0; r < part.rows; ++r) {
+      const std::uint64_t from = ((part.row + r) * part.source_cols) + part.col;
+      const std::uint64_t to = bytes_of(output.dtype, part.to + (r * row_step));
+      if (to >= end) break;
+      if (size == 0) {  // sub-byte elements are only ever copied, in whole bytes
+        const std::uint64_t first = std::max(to, offset);
+        const std::uint64_t last = std::min(to + bytes_of(output.dtype, part.cols), end);
+        if (first >= last) continue;
+        reopen(catalog_.files[source.file])
+            .read(source.offset + bytes_of(source.dtype, from) + (first - to),
+                  bytes.subspan(first - offset, last - first));
+        continue;
+      }
+      const std::uint64_t first = offset > to ? divide_up(offset - to, col_step * size) : 0;
+      const std::uint64_t last = std::min(part.cols, divide_up(end - to, col_step * size));
+      if (first >= last) continue;
+      std::byte* out = &bytes[to + (first * col_step * size) - offset];
+      if (part.conversion == Conversion::make_scale) {
+        for (std::uint64_t c = first; c < last; ++c)
+          put_value(DType::f32, (*scales)[from + c], out + ((c - first) * col_step * size));
+        continue;
+      }
+      const auto in = reader.elements(from + first, last - first);
+      if (part.conversion == Conversion::none && !part.transposed) {
+        std::ranges::copy(in, out);
+        continue;
+      }
+      const std::uint64_t first_scale =
+          scales ? first_scale_of(part.grid, part.source_cols, part.row + r) : 0;
+      for (std::uint64_t c = first; c < last; ++c) {
+        const float scale = scales ? (*scales)[first_scale + ((part.col + c) / part.grid.block_cols)] : 1;
+        convert(part.conversion, source.dtype, in, c - first, scale, output.dtype,
+                out + ((c - first) * col_step * size));
+      }
+    }
+  }
+
+  static void convert(Conversion conversion, DType from, std::span<const std::byte> in, std::uint64_t i,
+                      float scale, DType to, std::byte* out) {
+    switch (conversion) {
+      case Conversion::none: std::memcpy(out, &in[bytes_of(from, i)], bytes_of(from, 1)); break;
+      // By value rather than by code, so that this checks the pipeline's short cut.
+      case Conversion::to_fnuz: put_value(to, value_at(from, in, i) / 2, out); break;
+      case Conversion::double_scale: put_value(to, value_at(from, in, i) * 2, out); break;
+      case Conversion::dequantize: put_value(to, value_at(from, in, i) * scale, out); break;
+      case Conversion::quantize:
+        put_value(to, scaled_and_clamped(value_at(from, in, i), scale, quantized_limit(to)), out);
+        break;
+      default: put_value(to, value_at(from, in, i), out);
+    }
+  }
+
+  static std::uint64_t first_scale_of(const ScaleGrid& grid, std::uint64_t cols, std::uint64_t row) {
+    const std::uint64_t matrix = row / grid.matrix_rows;
+    const std::uint64_t block_row =
+        (matrix * divide_up(grid.matrix_rows, grid.block_rows)) + (row % grid.matrix_rows / grid.block_rows);
+    return block_row * divide_up(cols, grid.block_cols);
+  }
+
+  /// Null unless the part is scaled. Remembered, since a weight's scales take a pass over all of it.
+  Scales scales_for(const Part& part) {
+    const bool makes = part.conversion == Conversion::quantize || part.conversion == Conversion::make_scale;
+    if (!makes && part.conversion != Conversion::dequantize) return nullptr;
+    std::unique_lock lock(mutex_);
+    constexpr std::size_t remembered = 64;
+    if (!scales_.contains(part.source) && scales_.size() >= remembered) scales_.clear();
+    std::shared_ptr<Entry>& slot = scales_[part.source];
+    if (!slot) slot = std::make_shared<Entry>();
+    const std::shared_ptr<Entry> entry = slot;
+    lock.unlock();
+    const std::lock_guard entry_lock(entry->mutex);
+    if (entry->scales.empty()) entry->scales = makes ? make_scales(part) : read_scales(part.scale_source);
+    return {entry, &entry->scales};
+  }
+
+  [[nodiscard]] std::vector<float> read_scales(std::uint32_t index) const {
+    const SourceTensor& source = catalog_.tensors[index];
+    SourceReader reader(catalog_, index);
+    std::vector<float> scales(element_count(source.shape));
+    for (std::size_t i = 0; i < scales.size(); ++i)
+      scales[i] = value_at(source.dtype, reader.elements(i, 1), 0);
+    return scales;
+  }
+
+  [[nodiscard]] std::vector<float> make_scales(const Part& part) const {
+    const SourceTensor& source = catalog_.tensors[part.source];
+    const std::uint64_t cols = source.shape.back();
+    const std::uint64_t rows = element_count(source.shape) / cols;
+    std::vector<float> scales(first_scale_of(part.grid, cols, rows - 1) +
+                              divide_up(cols, part.grid.block_cols));
+    SourceReader reader(catalog_, part.source);
+    for (std::uint64_t r = 0; r < rows; ++r) {
+      const auto row = reader.elements(r * cols, cols);
+      const std::uint64_t first = first_scale_of(part.grid, cols, r);
+      for (std::uint64_t c = 0; c < cols; ++c) {
+        const float value = value_at(source.dtype, row, c);
+        float& peak = scales[first + (c / part.grid.block_cols)];
+        if (is_finite(value)) peak = std::max({peak, value, -value});
+      }
+    }
+    for (float& peak : scales)
+      peak = scale_for_peak(magnitude_bits(peak), layout_.quantized_to.value_or(DType::i8));
+    return scales;
+  }
+
+  struct Entry {
+    std::mutex mutex;
+    std::vector<float> scales;
+  };
+
+  const Catalog& catalog_;
+  const Layout& layout_;
+  std::mutex mutex_;
+  std::map<std::uint32_t, std::shared_ptr<Entry>> scales_;
+};
+
+}  // namespace
+
+std::vector<Difference> recompute(const Catalog& catalog, const Layout& layout,
+                                  std::span<const Tensor> tensors, std::span<const std::uint32_t> outputs,
+                                  const std::vector<std::shared_ptr<Device>>& devices,
+                                  const OnProgress& on_progress) {
+  std::vector<Block> blocks;
+  for (const std::uint32_t output : outputs) append_blocks(layout, output, blocks);
+  struct Outcome {
+    std::uint32_t linear = 0;
+    std::optional<std::uint64_t> wrong_byte;
+  };
+  std::vector<Outcome> outcomes(blocks.size());
+  Reference reference(catalog, layout);
+  const auto compare = [&](const Block& block, std::span<const std::byte> loaded) {
+    const std::vector<std::byte> right = reference.compute(block);
+    Outcome& outcome = outcomes[&block - blocks.data()];
+    outcome.linear = crc_extend(0, right);
+    if (loaded.empty() || std::memcmp(right.data(), loaded.data(), right.size()) == 0) return;
+    outcome.wrong_byte = block.offset + (std::ranges::mismatch(right, loaded).in1 - right.begin());
+  };
+  visit_blocks(layout, tensors, blocks, devices, compare, "recomputing", on_progress);
+
+  std::vector<Difference> differences;
+  std::size_t i = 0;
+  for (const std::uint32_t output : outputs) {
+    Outcome whole;
+    for (; i < blocks.size() && blocks[i].output == output; ++i) {
+      whole.linear = crc_shift(crc_powers(), whole.linear, blocks[i].bytes) ^ outcomes[i].linear;
+      if (!whole.wrong_byte) whole.wrong_byte = outcomes[i].wrong_byte;
+    }
+    if (whole.wrong_byte || crc_finish(whole.linear, tensors[output].bytes) != tensors[output].crc32) {
+      differences.push_back({output, whole.wrong_byte});
+    }
+  }
+  return differences;
+}
+
+std::string describe(const Catalog& catalog, const Layout& layout, const Difference& difference) {
+  const Output& output = layout.outputs[difference.output];
+  std::string text = "tensor " + quote(output.name);
+  if (layout.tp > 1) text += fmt::format(" of rank {}", output.rank);
+  if (difference.byte) text += fmt::format(", first at its byte {}", *difference.byte);
+  for (const Part& part : layout.parts_of(output)) {
+    const SourceTensor& source = catalog.tensors[part.source];
+    std::uint64_t element = (part.row * part.source_cols) + part.col;
+    std::uint64_t byte_in_element = 0;
+    if (difference.byte) {
+      const std::uint64_t index = *difference.byte * 8 / bits_of(output.dtype);
+      if (index < part.to) continue;
+      std::uint64_t r = part.to_pitch == 0 ? 0 : (index - part.to) / part.to_pitch;
+      std::uint64_t c = index - part.to - (r * part.to_pitch);
+      if (part.transposed) std::swap(r, c);
+      if (r >= part.rows || c >= part.cols) continue;
+      element += (r * part.source_cols) + c;
+      if (part.conversion == Conversion::none)
+        byte_in_element = *difference.byte - bytes_of(output.dtype, index);
+    }
+    if (part.conversion == Conversion::make_scale) element = 0;
+    return text + fmt::format(", from {} at offset {}", printable(catalog.files[source.file].path),
+                              source.offset + bytes_of(source.dtype, element) + byte_in_element);
+  }
+  return text;
+}
+
+}  // namespace fst
