@@ -1,0 +1,12 @@
+#pragma once
+
+#include <optional>
+
+#include "apps/common/command.hpp"
+
+namespace fst::app {
+
+/// Sets the command's arguments and gives the paths, or nothing after printing the help or the version.
+std::optional<std::vector<std::string>> parse_arguments(const Command& command, int argc, char** argv);
+
+}  // namespace fst::app

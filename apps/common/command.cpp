@@ -1,0 +1,142 @@
+#include "apps/common/command.hpp"
+
+#include <fcntl.h>
+#include <spdlog/logger.h>
+#include <spdlog/sinks/ansicolor_sink.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+
+#include "apps/common/arguments.hpp"
+#include "sys/fail.hpp"
+#include "sys/json_writer.hpp"
+#include "sys/stopwatch.hpp"
+#include "sys/text.hpp"
+
+namespace fst::app {
+namespace {
+
+std::atomic<int> caught_signal = 0;
+const Stopwatch since_start;
+
+struct Interrupted : std::exception {};
+
+bool is_terminal(int descriptor) { return isatty(descriptor) == 1 && environment("TERM") != "dumb"; }
+bool has_color(int descriptor) { return is_terminal(descriptor) && !environment("NO_COLOR"); }
+
+spdlog::logger& log() {
+  static spdlog::logger logger = [] {
+    const auto mode = has_color(STDERR_FILENO) ? spdlog::color_mode::always : spdlog::color_mode::never;
+    spdlog::logger made("fst", std::make_shared<spdlog::sinks::ansicolor_stderr_sink_mt>(mode));
+    made.set_pattern("%^%l%$: %v");
+    return made;
+  }();
+  return logger;
+}
+
+void prepare_process() {
+  // Or the next file opened would take a closed descriptor's number, and the report would go into it.
+  for (int descriptor = 0; descriptor <= STDERR_FILENO; ++descriptor) {
+    if (fcntl(descriptor, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
+  // These become errors of the write that caused them.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  for (const int signal : {SIGINT, SIGTERM}) {
+    struct sigaction action{};
+    sigaction(signal, nullptr, &action);
+    if (action.sa_handler == SIG_IGN) continue;
+    action.sa_handler = [](int number) { caught_signal = number; };
+    action.sa_flags = static_cast<int>(SA_RESETHAND);  // a second one ends the process at once
+    sigaction(signal, &action, nullptr);
+  }
+}
+
+void end_if_interrupted() {
+  if (caught_signal == 0) return;
+  log().error("interrupted");
+  std::raise(caught_signal);
+}
+
+int report_failure(const Error& error, bool json) {
+  log().log(spdlog::level::err, spdlog::string_view_t(error.what()));
+  if (json) {
+    JsonWriter document(1);
+    document.begin_object().field("schema", 1).field("status", "error").field("exit_code", error.exit_code());
+    std::fputs(document.field("error", error.what()).finish().c_str(), stdout);
+  }
+  return error.exit_code();
+}
+
+}  // namespace
+
+int run_command(const Command& command, int argc, char** argv) {
+  prepare_process();
+  // Found by hand, because an error in the other arguments must come as JSON too.
+  const bool json = std::find(argv + 1, argv + argc, std::string_view("--json")) != argv + argc;
+  int code = 0;
+  try {
+    if (auto paths = parse_arguments(command, argc, argv)) command.run({std::move(*paths), json});
+  } catch (const Interrupted&) {
+    code = 128 + caught_signal;
+  } catch (const Error& error) {
+    code = report_failure(error, json);
+  } catch (const std::bad_alloc&) {
+    code = report_failure({Failure::system, "out of host memory. Raise the memory limit, or use --stream."},
+                          json);
+  } catch (const std::exception& error) {
+    code = report_failure({Failure::system, printable(error.what())}, json);
+  }
+  end_if_interrupted();
+  return code;
+}
+
+void print(std::string_view text) {
+  check_interrupt();
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    fail(Failure::system, "cannot write to standard output: {}.", errno_text(errno));
+  }
+}
+
+void warn(std::string_view text) {
+  log().log(spdlog::level::warn, spdlog::string_view_t(text.data(), text.size()));
+}
+
+bool stdout_has_color() { return has_color(STDOUT_FILENO); }
+
+void check_interrupt() {
+  if (caught_signal != 0) throw Interrupted();
+}
+
+void exit_now() { _exit(0); }
+
+constexpr double seconds_between_draws = 0.1;
+
+ProgressBar::ProgressBar()
+    : enabled_(is_terminal(STDERR_FILENO)),
+      next_draw_seconds_(since_start.seconds() + seconds_between_draws) {}
+
+ProgressBar::~ProgressBar() {
+  if (drawn_) std::fputs("\r\x1b[K", stderr);
+}
+
+void ProgressBar::show(const Progress& progress) {
+  check_interrupt();
+  if (!enabled_ || progress.total_bytes == 0 || since_start.seconds() < next_draw_seconds_) return;
+  next_draw_seconds_ = since_start.seconds() + seconds_between_draws;
+  constexpr std::uint64_t width = 30;
+  std::string bar;
+  for (std::uint64_t i = 0; i < width; ++i)
+    bar += i < progress.done_bytes * width / progress.total_bytes ? "█" : "░";
+  std::fputs(fmt::format("\r{} {} {} of {}\x1b[K", progress.stage, bar, format_bytes(progress.done_bytes),
+                         format_bytes(progress.total_bytes))
+                 .c_str(),
+             stderr);
+  drawn_ = true;
+}
+
+}  // namespace fst::app

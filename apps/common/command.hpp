@@ -1,0 +1,71 @@
+// What the commands share: arguments, output, signals and exit codes.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "fst/fst.hpp"
+
+namespace fst::app {
+
+struct Argument {
+  std::string name;        ///< without dashes
+  std::string value_name;  ///< empty for a flag, whose value is "true"
+  std::string group;
+  std::string help;
+  std::function<void(const std::string& value)> set;  ///< may throw Error (usage)
+  bool repeatable = false;
+};
+
+/// An argument for each row of option_table(), which sets `options`.
+std::vector<Argument> load_arguments(Options& options);
+
+struct Invocation {
+  std::vector<std::string> paths;
+  bool json = false;
+};
+
+struct Command {
+  std::string name;
+  std::string description;
+  std::string footer;
+  std::vector<Argument> arguments;  ///< --help, --version and --json are added
+  std::function<void(const Invocation&)> run;
+};
+
+/// Parses, runs, reports any error, and gives the exit code. After SIGINT or SIGTERM, once the work has been
+/// unwound, the process ends by that signal.
+int run_command(const Command& command, int argc, char** argv);
+
+/// Writes a result to stdout. Throws Error (system) if it can't.
+void print(std::string_view text);
+
+void warn(std::string_view text);
+
+bool stdout_has_color();
+
+/// Throws if SIGINT or SIGTERM has come. Long work calls it often.
+void check_interrupt();
+
+/// Ends the process without unwinding, for when the kernel frees memory faster than destructors would.
+[[noreturn]] void exit_now();
+
+/// Shows progress on stderr if that is a terminal, and wipes it at the end. Calls check_interrupt.
+class ProgressBar {
+ public:
+  ProgressBar();
+  ProgressBar(const ProgressBar&) = delete;
+  ~ProgressBar();
+
+  void show(const Progress& progress);
+
+ private:
+  bool enabled_;
+  bool drawn_ = false;
+  double next_draw_seconds_;
+};
+
+}  // namespace fst::app

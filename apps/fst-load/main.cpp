@@ -1,0 +1,73 @@
+#include "apps/common/command.hpp"
+
+namespace {
+
+using namespace fst;  // NOLINT(google-build-using-namespace)
+
+constexpr const char* footer = R"(Examples:
+  fst-load model.safetensors --device cuda:0
+  fst-load openai-community/gpt2 --list --sha256
+  fst-load MODEL --tp 8 --device rocm:all --fp8 auto
+  fst-load MODEL --tp 8 --stream --save MODEL-tp8
+  fst-load MODEL --stream --write-manifest good.json
+  fst-load MODEL --check good.json --min-gbps 2
+
+Exit codes:
+  0 done   1 a system or device call failed   2 wrong usage   3 bad checkpoint
+  4 a check failed   5 device or engine unavailable   6 too slow)";
+
+struct Request {
+  Options options;
+  bool list = false;
+  bool dry_run = false;
+  bool info = false;
+};
+
+void print_report(const Request& request, bool json, const Report& report, std::span<const Tensor> tensors) {
+  for (const std::string& warning : report.warnings) app::warn(warning);
+  if (json) return app::print(to_json(report, request.list ? std::optional(tensors) : std::nullopt));
+  if (request.list) app::print(to_text(tensors) + "\n");
+  app::print(to_text(report, app::stdout_has_color()));
+}
+
+Model load_with_progress(const Plan& plan) {
+  app::ProgressBar bar;
+  return plan.load([&](const Progress& progress) { bar.show(progress); });
+}
+
+void run(const Request& request, const app::Invocation& invocation) {
+  if (request.info) {
+    const SystemInfo info = describe_system();
+    return app::print(invocation.json ? to_json(info) : to_text(info, app::stdout_has_color()));
+  }
+  if (invocation.paths.empty()) {
+    throw Error(Failure::usage,
+                "no checkpoint was given: name a file, an index or a model folder. See fst-load --help.");
+  }
+  const Plan plan(Checkpoint(invocation.paths, request.options), request.options);
+  if (request.dry_run) {
+    print_report(request, invocation.json, plan.report(),
+                 request.list ? plan.tensors() : std::vector<Tensor>());
+    app::exit_now();
+  }
+  const Model model = load_with_progress(plan);
+  print_report(request, invocation.json, model.report(), model.tensors());
+  app::exit_now();
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  Request request;
+  app::Command command{"fst-load",
+                       "Loads a safetensors checkpoint into GPU or host memory, and verifies every tensor.",
+                       footer, app::load_arguments(request.options),
+                       [&](const app::Invocation& invocation) { run(request, invocation); }};
+  const auto add_flag = [&](const char* name, const char* help, bool& flag) {
+    command.arguments.push_back({name, "", "Output", help, [&flag](const std::string&) { flag = true; }});
+  };
+  add_flag("list", "A row a tensor, with its checksum", request.list);
+  add_flag("dry-run", "Show the plan and its memory; read no data", request.dry_run);
+  add_flag("info", "Show the devices and I/O engines, and why any is unavailable", request.info);
+  return app::run_command(command, argc, argv);
+}

@@ -1,0 +1,148 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "fst/report.hpp"
+#include "fst/system.hpp"
+#include "io/gds.hpp"
+#include "report/style.hpp"
+#include "sys/text.hpp"
+
+namespace fst {
+namespace {
+
+std::string labelled(const Style& style, std::string_view label, std::string_view text) {
+  return fmt::format("  {} {}\n", style.dim(fmt::format("{:<9}", label)), text);
+}
+
+std::string describe_path(const Report& report) {
+  std::string text = fmt::format("{}, {}", name_of(report.io), format_count(report.threads, "thread"));
+  if (report.io == Io::gds) return fmt::format("{}: {}", text, describe_gds_mode(report.gds_native));
+  if (report.dry_run || report.bytes_read == 0) return text;
+  if (report.bytes_read_direct == 0) return text + ", through the page cache";
+  if (report.bytes_read_direct == report.bytes_read) return text + ", direct from disk";
+  return fmt::format("{}, {} direct from disk and {} through the page cache", text,
+                     format_bytes(report.bytes_read_direct),
+                     format_bytes(report.bytes_read - report.bytes_read_direct));
+}
+
+std::string describe_proof(const Report& report, const Style& style) {
+  switch (report.proof) {
+    case Proof::none: return style.yellow("not verified") + " (--verify off)";
+    case Proof::checksummed:
+      return style.green("checksummed") +
+             ": CRC-32 of every tensor; --verify full compares with a second reading";
+    case Proof::verified:
+      return style.green("verified") + ": every byte on the device equals what was read (CRC-32)";
+    default: return style.green("verified") + ": every tensor equals a second reading on the CPU";
+  }
+}
+
+std::string describe_rank(const RankReport& rank) {
+  std::string text = fmt::format("{} ({}): {}, {}", name_of(rank.device), printable(rank.device_name),
+                                 format_count(rank.tensors, "tensor"), format_bytes(rank.bytes_loaded));
+  const std::string memory = format_bytes(rank.memory_bytes);
+  if (rank.memory_bytes > 0 && memory != format_bytes(rank.bytes_loaded))
+    text += fmt::format(" in {} of memory", memory);
+  return text;
+}
+
+}  // namespace
+
+std::string to_text(const Report& report, bool color) {
+  const Style style{color};
+  std::string out = style.bold(report.dry_run ? "Would load " : (report.streamed ? "Streamed " : "Loaded "));
+  out += style.bold(format_bytes(report.bytes_loaded));
+  if (const auto rate = report.gb_per_s()) {
+    out +=
+        fmt::format(" in {:.3f} s at {}", report.load_seconds, style.bold(fmt::format("{:.2f} GB/s", *rate)));
+  }
+  out += '\n';
+  out += labelled(style, "from",
+                  fmt::format("{} ({}, {})", printable(report.checkpoint), format_count(report.files, "file"),
+                              format_bytes(report.checkpoint_bytes)));
+  for (const RankReport& rank : report.ranks) {
+    out += labelled(style, report.tp == 1 ? "to" : fmt::format("rank {}/{}", rank.rank, report.tp),
+                    describe_rank(rank));
+  }
+  out += labelled(style, "path", describe_path(report));
+  if (report.bytes_loaded > 0 &&
+      (report.dry_run || report.tp > 1 || report.bytes_loaded != report.checkpoint_bytes)) {
+    out += labelled(
+        style, report.dry_run ? "to read" : "read",
+        fmt::format("{}, {:.2f} times the bytes loaded", format_bytes(report.bytes_read),
+                    static_cast<double>(report.bytes_read) / static_cast<double>(report.bytes_loaded)));
+  }
+  if (report.unmatched_bytes > 0) {
+    out += labelled(
+        style, "unmatched",
+        format_bytes(report.unmatched_bytes) + " of matrices matched no rule and are whole on every rank");
+  }
+  if (const auto& summary = report.quantization) {
+    std::string text = fmt::format("{}, saving {}", format_count(summary->tensors, "weight"),
+                                   format_bytes(std::max<std::int64_t>(summary->bytes_saved, 0)));
+    if (!summary->worst_tensor.empty()) {
+      text += fmt::format("; worst relative error {:.2f}% in {}", 100 * summary->worst_relative_error,
+                          quote(summary->worst_tensor));
+    }
+    out += labelled(style, "quantised", text);
+  }
+  if (report.dry_run) {
+    out += labelled(style, "staging",
+                    fmt::format("{} on the host, {} on a device", format_bytes(report.staging_host_bytes),
+                                format_bytes(report.staging_device_bytes)));
+  } else {
+    out += labelled(style, "proof", describe_proof(report, style));
+    for (const std::string& check : report.checks) out += labelled(style, "", check);
+    out += labelled(style, "time",
+                    fmt::format("{:.3f} s in all, with {:.3f} s of GPU start-up", report.total_seconds,
+                                report.setup_seconds));
+  }
+  for (const std::string& note : report.notes) out += labelled(style, "note", note);
+  return out;
+}
+
+std::string to_text(std::span<const Tensor> tensors) {
+  constexpr std::size_t widest_shape = 32;
+  std::size_t shape_width = 5;
+  for (const Tensor& tensor : tensors)
+    shape_width = std::clamp(format_shape(tensor.shape).size(), shape_width, widest_shape);
+  // Names come last, as they have any length.
+  const auto row = [&](auto rank, auto dtype, auto shape, auto bytes, auto crc, auto name) {
+    return fmt::format("{:>4}  {:<11}  {:<{}}  {:>12}  {:<8}  {}\n", rank, dtype, shape, shape_width, bytes,
+                       crc, name);
+  };
+  std::string out = row("rank", "dtype", "shape", "bytes", "crc32", "name");
+  for (const Tensor& tensor : tensors) {
+    out += row(tensor.rank, name_of(tensor.dtype), format_shape(tensor.shape), tensor.bytes,
+               tensor.crc32 ? fmt::format("{:08x}", *tensor.crc32) : "-", printable(tensor.name));
+  }
+  return out;
+}
+
+std::string to_text(const SystemInfo& info, bool color) {
+  const Style style{color};
+  std::string out = fmt::format("{}, {}\n{}\n", style.bold(fmt::format("fst {}", version())),
+                                format_count(info.cpus, "usable CPU"), style.bold("Devices"));
+  for (const BackendInfo& backend : info.backends) {
+    if (!backend.unavailable.empty())
+      out += labelled(style, name_of(backend.kind), style.yellow("unavailable") + ": " + backend.unavailable);
+    for (const DeviceInfo& device : backend.devices) {
+      std::string text = fmt::format("{}, {}", printable(device.name), format_bytes(device.total_bytes));
+      if (!device.architecture.empty())
+        text += fmt::format(", {}, PCI {}", device.architecture, device.pci_address);
+      out += labelled(style, name_of(device.id), text);
+    }
+  }
+  out += style.bold("I/O engines") + "\n";
+  for (const EngineInfo& engine : info.engines) {
+    const bool works = engine.unavailable.empty();
+    const std::string& more = works ? engine.detail : engine.unavailable;
+    out += labelled(
+        style, name_of(engine.io),
+        (works ? style.green("available") : style.yellow("unavailable")) + (more.empty() ? "" : ": ") + more);
+  }
+  return out;
+}
+
+}  // namespace fst
