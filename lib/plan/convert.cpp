@@ -5,6 +5,7 @@
 #include "plan/steps.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
+#include "sys/reserve.hpp"
 #include "sys/text.hpp"
 
 namespace fst::plan {
@@ -193,7 +194,7 @@ bool is_linear(const Layer& layer, std::optional<std::uint64_t> vocabulary) {
 
 void convert(Job& job, const std::vector<bool>& chosen) {
   Converter converter(job);
-  job.items.reserve(chosen.size() * (job.options.quantize ? 2 : 1));
+  reserve_large(job.items, chosen.size() * (job.options.quantize ? 2 : 1));
   for (std::uint32_t index = 0; index < chosen.size(); ++index) {
     if (chosen[index]) converter.add(index);
   }

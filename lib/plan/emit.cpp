@@ -4,6 +4,7 @@
 #include "plan/steps.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
+#include "sys/reserve.hpp"
 #include "sys/text.hpp"
 
 namespace fst::plan {
@@ -84,8 +85,8 @@ class Emitter {
           (item.holders != nullptr ? 1 : ranks) * (item.slicing != nullptr ? item.slicing->strips.size() : 1);
     }
     check_pieces(std::max(outputs, parts));
-    outputs_.reserve(outputs);
-    parts_.reserve(parts);
+    reserve_large(outputs_, outputs);
+    reserve_large(parts_, parts);
   }
 
   /// `latest` is the target's shape on the rank before, which ranks share when they can.

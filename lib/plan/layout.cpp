@@ -5,6 +5,7 @@
 #include "plan/steps.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
+#include "sys/reserve.hpp"
 #include "sys/selection.hpp"
 #include "sys/text.hpp"
 
@@ -96,8 +97,8 @@ Settings settings_of(const Options& options, unsigned tp, const std::string& rul
 
 /// Tensors as they are: no name needs looking at, which matters when there are a million.
 void lay_out_whole(const Catalog& catalog, const Options& options, Layout& layout) {
-  layout.outputs.reserve(catalog.tensors.size());
-  layout.parts.reserve(catalog.tensors.size());
+  reserve_large(layout.outputs, catalog.tensors.size());
+  reserve_large(layout.parts, catalog.tensors.size());
   for (std::uint32_t index = 0; index < catalog.tensors.size(); ++index) {
     const SourceTensor& source = catalog.tensors[index];
     if (!is_selected(options, source.name)) continue;

@@ -6,6 +6,7 @@
 #include "plan/steps.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
+#include "sys/reserve.hpp"
 #include "sys/selection.hpp"
 #include "sys/text.hpp"
 
@@ -80,7 +81,7 @@ class Fuser {
   void run() {
     std::vector<Item> items = std::move(job_.items);
     job_.items.clear();
-    job_.items.reserve(items.size());
+    reserve_large(job_.items, items.size());
     for (const Item& item : items) gather(item);
     for (Group& group : groups_) add(group);
     if (unfused_ > 0) {

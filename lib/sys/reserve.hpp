@@ -1,0 +1,25 @@
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "sys/numbers.hpp"
+
+namespace fst {
+
+/// vector::reserve, asking for huge pages: filling a large vector otherwise goes mostly on page faults.
+template <class T>
+void reserve_large(std::vector<T>& vector, std::size_t count) {
+  constexpr std::uint64_t huge_page = 2 * MiB;
+  vector.reserve(count);
+  auto* start = reinterpret_cast<std::byte*>(vector.data());
+  const auto address = reinterpret_cast<std::uintptr_t>(start);
+  const std::uint64_t begin = round_up(address, huge_page);
+  const std::uint64_t end = round_down(address + count * sizeof(T), huge_page);
+  if (begin < end)
+    madvise(start + (begin - address), end - begin, MADV_HUGEPAGE);  // only speed depends on it
+}
+
+}  // namespace fst
