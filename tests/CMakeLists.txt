@@ -16,3 +16,14 @@ file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(fst-unit-tests ${unit_sources})
 target_link_libraries(fst-unit-tests PRIVATE fst_catch $<TARGET_NAME_IF_EXISTS:fst_bench>)
 add_test(NAME unit COMMAND fst-unit-tests)
+
+# One suite for every back end. Where the device is missing it exits 77, which CTest reports as a skip.
+file(GLOB conformance_sources CONFIGURE_DEPENDS conformance/*.cpp)
+add_executable(fst-conformance-tests ${conformance_sources})
+target_link_libraries(fst-conformance-tests PRIVATE fst_catch)
+foreach(device cpu cuda rocm)
+  add_test(NAME conformance-${device} COMMAND fst-conformance-tests)
+  set_tests_properties(conformance-${device} PROPERTIES ENVIRONMENT FST_TEST_DEVICE=${device} SKIP_RETURN_CODE 77)
+endforeach()
+
+add_subdirectory(simulation)

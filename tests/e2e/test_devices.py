@@ -1,0 +1,108 @@
+"""Several GPUs, launchers, device faults and GDS, through the real command on simulated GPUs."""
+
+import json
+import random
+
+import pytest
+from harness import BIN, summary, write_safetensors
+
+SIMULATION = BIN.parent / "simulation"
+pytestmark = pytest.mark.skipif(not SIMULATION.exists(), reason="needs the build tree's simulated GPUs")
+
+SHAPES = {"self_attn.q_proj": [256, 256], "self_attn.o_proj": [256, 256], "mlp.down_proj": [256, 1024]}
+TENSORS = {
+    f"model.layers.0.{name}.weight": ("BF16", shape, random.Random(name).randbytes(2 * shape[0] * shape[1]))
+    for name, shape in SHAPES.items()
+}
+
+
+def simulated(**settings):
+    environment = {f"FST_SIMULATED_{name.upper()}": str(value) for name, value in settings.items()}
+    return {"LD_LIBRARY_PATH": str(SIMULATION), **environment}
+
+
+@pytest.fixture
+def model(tmp_path):
+    write_safetensors(tmp_path / "model.safetensors", TENSORS, data_start=3)
+    config = {"model_type": "llama", "hidden_size": 256, "num_attention_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return tmp_path
+
+
+def placement(report):
+    return [(rank["rank"], rank["device"]) for rank in report["ranks"]]
+
+
+@pytest.mark.parametrize(
+    ("devices", "indices"),
+    [("cuda:all", "01230123"), ("cuda:2,0,2", "20220220"), ("cuda:1,cuda:3", "13131313"), ("auto", "0" * 8)],
+)
+def test_ranks_go_round_the_devices_and_each_byte_is_read_and_sent_once(fst, model, devices, indices):
+    options = [model, "--tp", 8, "--chunk-size", "64K", "--device"]
+    report = fst.report(*options, devices, env=simulated())
+    assert placement(report) == [(rank, f"cuda:{index}") for rank, index in enumerate(indices)]
+    assert report["bytes_read"] == report["bytes_sent"] == report["bytes_loaded"]
+    assert fst.tensors(*options, devices, env=simulated()) == fst.tensors(*options, "cpu")
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"RANK": "6", "WORLD_SIZE": "8", "LOCAL_RANK": "2", "SLURM_PROCID": "1", "SLURM_NTASKS": "2"},
+        {"OMPI_COMM_WORLD_RANK": "6", "OMPI_COMM_WORLD_SIZE": "8", "OMPI_COMM_WORLD_LOCAL_RANK": "2"},
+        {"SLURM_PROCID": "6", "SLURM_NTASKS": "8", "SLURM_LOCALID": "2", "SLURM_STEP_ID": "0"},
+    ],
+)
+def test_a_launcher_names_the_rank_and_its_local_rank_the_device(fst, model, variables):
+    for device in ("auto", "cuda", "cuda:all"):
+        report = fst.report(model, "--tp", 8, "--device", device, env=simulated() | variables)
+        assert placement(report) == [(6, "cuda:2")]
+        assert (
+            report["bytes_sent"] == report["bytes_loaded"] < report["bytes_read"] < report["checkpoint_bytes"]
+        )
+
+
+def test_a_batch_script_or_another_world_size_loads_every_rank(fst, model):
+    assert len(fst.report(model, "--tp", 2, env={"SLURM_PROCID": "0", "SLURM_NTASKS": "2"})["ranks"]) == 2
+    report = fst.report(model, "--tp", 2, env={"RANK": "1", "WORLD_SIZE": "4"})
+    assert len(report["ranks"]) == 2 and "4 processes for 2 ranks" in report["warnings"][0]
+
+
+def test_a_flipped_bit_exits_4_with_its_tensor_file_and_offset(fst, model):
+    data_bytes = sum(len(tensor[2]) for tensor in TENSORS.values())
+    middle = (model / "model.safetensors").stat().st_size - data_bytes // 2
+    message = fst.error(4, model, "--device", "cuda", env=simulated(flipped_upload=1))
+    assert "down_proj" in message and f"model.safetensors at offset {middle}\n" in message
+
+
+def test_device_memory_that_runs_out(fst, model):
+    assert "(999 bytes) are free" in fst.error(1, model, "--device", "cuda", env=simulated(free_bytes=999))
+    assert "out of memory" in fst.error(1, model, "--device", "cuda", env=simulated(failed_allocation=2))
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), [("gfx942", "F8_E4M3FNUZ"), ("gfx950", "F8_E4M3")])
+def test_fp8_auto_follows_the_architecture(fst, tmp_path, architecture, dtype):
+    tensors = {"p.weight": ("F8_E4M3", [2, 2], b"abcd"), "p.weight_scale": ("F32", [], b"\0\0\x80?")}
+    path = write_safetensors(tmp_path / "m.safetensors", tensors)
+    loaded = fst.tensors(path, "--fp8", "auto", "--device", "cuda", env=simulated(arch=architecture))
+    assert loaded[0]["p.weight"][0] == dtype
+
+
+def test_gds_runs_the_same_plan_and_says_what_it_was(fst, model):
+    gds = [model, "--io", "gds", "--chunk-size", "64K", "--device", "cuda:0,1"]
+    report = fst.report(*gds, env=simulated(), cwd=model)
+    assert (report["io"], report["gds_native"], report["proof"]) == ("gds", False, "checksummed")
+    assert not (model / "cufile.log").exists()
+    assert "compatibility mode" in fst.run(*gds, env=simulated()).stdout
+    assert fst.report(*gds, env=simulated(nvidia_fs=1))["gds_native"] is True
+    assert fst.tensors(*gds, env=simulated()) == {0: summary(TENSORS)}
+    for more in (["--dtype", "f16"], ["--quantize", "int8", "--scale", "tensor"], ["--stream"]):
+        on_host = fst.tensors(model, "--tp", 4, *more, "--device", "cpu")
+        assert fst.tensors(*gds, "--tp", 4, *more, env=simulated()) == on_host
+
+
+def test_gds_that_cannot_work_exits_5_with_the_remedy(fst, model):
+    assert "--io auto" in fst.error(5, model, "--io", "gds", "--device", "cpu")
+    for code in (5027, 5030):
+        message = fst.error(5, model, "--io", "gds", "--device", "cuda", env=simulated(cufile_error=code))
+        assert str(code) in message and "udev" in message and "model.safetensors" in message

@@ -1,0 +1,206 @@
+"""Plain loads through the real command, against safetensors and zlib."""
+
+import json
+import math
+import os
+import pty
+import random
+import struct
+import subprocess
+import zlib
+from pathlib import Path
+
+import pytest
+import safetensors
+from harness import BIN, DEVICE, crc, summary, write_safetensors
+
+BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+BITS |= dict.fromkeys(["BOOL", "U8", "I8", "F8_E5M2", "F8_E4M3", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"], 8)
+BITS |= dict.fromkeys(["I16", "U16", "F16", "BF16"], 16) | dict.fromkeys(["I32", "U32", "F32"], 32)
+BITS |= dict.fromkeys(["C64", "F64", "I64", "U64"], 64)
+
+
+def random_tensors(rng, prefix=""):
+    tensors = {}
+    for dtype, bits in rng.sample(sorted(BITS.items()), len(BITS)):
+        shapes = [[0], [3, 0, 2], [rng.randrange(1, 90), 4 * rng.randrange(1, 90)], [2, 3, 4]]
+        for i, shape in enumerate(shapes + [[], [rng.randrange(30_000)]] * (bits >= 8)):
+            tensors[f"{prefix}{dtype}.{i}"] = (dtype, shape, rng.randbytes(math.prod(shape) * bits // 8))
+    return tensors
+
+
+def reference(*paths):
+    return {
+        name: (t["dtype"], t["shape"], crc(t["data"]))
+        for path in paths
+        for name, t in safetensors.deserialize(path.read_bytes())
+    }
+
+
+def evict(path, offset=0):
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), offset, 0, os.POSIX_FADV_DONTNEED)
+
+
+@pytest.fixture
+def blob(tmp_path):
+    """A file of one 32 MiB tensor."""
+    data = random.Random(0).randbytes(1 << 20) * 32
+    return write_safetensors(tmp_path / "blob.safetensors", {"w": ("U8", [len(data)], data)})
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_checksums_equal_the_reference_whatever_the_path(fst, tmp_path, seed):
+    rng = random.Random(seed)
+    paths = [
+        write_safetensors(tmp_path / f"{i}.safetensors", random_tensors(rng, f"{i}."), data_start=seed + i)
+        for i in range(3)
+    ]
+    io = ["auto", "pread", "mmap"][seed % 3]
+    if seed % 2:
+        evict(paths[1])
+    options = ["--io", io, "--verify", rng.choice(["fast", "full"]), "--threads", rng.randrange(1, 6)]
+    options += ["--chunk-size", rng.choice(["4K", "20KiB", "2M"]), "--queue-depth", rng.randrange(1, 5)]
+    options += ["--stream"] * (seed % 4 == 3)
+    assert fst.tensors(*paths, *options) == {0: reference(*paths)}
+
+
+def test_files_written_by_other_programs(fst):
+    folder = os.environ.get("FST_TEST_FILES")
+    if not folder:
+        pytest.skip("FST_TEST_FILES names no folder of safetensors files")
+    paths = sorted(Path(folder).glob("*.safetensors"))
+    assert paths
+    for path in paths:
+        assert fst.tensors(path, "--verify", "full") == {0: reference(path)}
+
+
+def test_a_tensor_past_4_gib(fst, tmp_path):
+    size = (4 << 30) + 4099
+    entries = {"big": ([size], [0, size]), "after": ([4], [size, size + 4])}
+    header = json.dumps({n: {"dtype": "U8", "shape": s, "data_offsets": o} for n, (s, o) in entries.items()})
+    path = tmp_path / "sparse.safetensors"
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(header)) + header.encode() + b"head")
+        file.seek(size - 8, os.SEEK_CUR)
+        file.write(b"tailnext")
+    wanted, zeros = zlib.crc32(b"head"), bytes(1 << 24)
+    for _ in range(256):
+        wanted = zlib.crc32(zeros, wanted)
+    wanted = zlib.crc32(bytes(4091) + b"tail", wanted)
+    assert fst.tensors(path)[0] == {
+        "big": ("U8", [size], f"{wanted:08x}"),
+        "after": ("U8", [4], crc(b"next")),
+    }
+
+
+def test_only_cold_ranges_bypass_the_page_cache(fst, blob):
+    assert fst.report(blob)["bytes_read_direct"] == 0
+    evict(blob, 16 << 20)
+    if fst.run(blob, "--direct", "on").returncode == 5 or fst.report(blob)["bytes_read_direct"] == 0:
+        file_system = subprocess.check_output(["stat", "-fc%T", blob], text=True).strip()
+        assert file_system not in ("ext2/ext3", "xfs")
+        pytest.skip(f"{file_system} has no direct reads or no eviction")
+    assert 14 << 20 <= fst.report(blob)["bytes_read_direct"] <= 19 << 20
+    assert fst.report(blob, "--direct", "off")["bytes_read_direct"] == 0
+
+
+def test_the_report_keeps_its_contract(fst, blob):
+    report = fst.report(blob)
+    assert (report["schema"], report["status"], report["verify"]) == (1, "ok", "fast")
+    assert report["bytes_loaded"] == report["bytes_read"] == report["ranks"][0]["bytes_loaded"] == 32 << 20
+    seconds = report["seconds"]
+    assert report["gb_per_s"] == pytest.approx(report["bytes_loaded"] / 1e9 / seconds["load"])
+    assert seconds["total"] >= seconds["setup"] + seconds["load"]
+    assert report["proof"] == ("checksummed" if DEVICE == "cpu" else "verified")
+    assert "tensors" not in json.loads(fst.run(blob, "--json").stdout)["ranks"][0]
+    assert fst.tensors(blob, "--verify", "OFF")[0]["w"][2] is None
+    dry = fst.report(blob, "--dry-run")
+    assert (dry["gb_per_s"], dry["bytes_loaded"], dry["ranks"][0]["memory_bytes"]) == (
+        None,
+        32 << 20,
+        32 << 20,
+    )
+
+
+def test_include_and_exclude_read_only_what_they_choose(fst, tmp_path):
+    tensors = {f"layer.{i}.w": ("U8", [1 << 20], random.Random(i).randbytes(1 << 20)) for i in range(6)}
+    path = write_safetensors(tmp_path / "m.safetensors", tensors)
+    options = [path, "--include", "*.[0-2].w", "--include", "layer.5.*", "--exclude", "*.1.*"]
+    assert fst.tensors(*options)[0] == summary({n: t for n, t in tensors.items() if n[6] in "025"})
+    assert fst.report(*options)["bytes_read"] == 3 << 20
+
+
+@pytest.mark.parametrize("mode", [[], ["--stream"]])
+def test_check_finite_counts_by_tensor(fst, tmp_path, mode):
+    bad = struct.pack("<5f", 1, math.nan, math.inf, -math.inf, 2) * 3000
+    tensors = {"good": ("F64", [1], struct.pack("<d", 1e300)), "ints": ("I32", [15000], bad)}
+    path = write_safetensors(
+        tmp_path / "m.safetensors", tensors | {"bad": ("F32", [15000], bad)}, data_start=1
+    )
+    message = fst.error(4, path, "--check-finite", "--chunk-size", "4K", *mode)
+    assert "'bad'" in message and "3000 NaN, 6000 infinite" in message and "'ints'" not in message
+    assert fst.report(path, "--check-finite", "--exclude", "bad", *mode)["checks"] == ["no NaN or infinity"]
+
+
+def test_a_large_zeroed_tensor_is_a_warning(fst, tmp_path):
+    tensors = {"hole": ("U8", [2 << 20], bytes(2 << 20)), "bias": ("U8", [64], bytes(64))}
+    done = fst.run(write_safetensors(tmp_path / "m.safetensors", tensors))
+    assert done.returncode == 0 and "'hole'" in done.stderr and "bias" not in done.stderr
+
+
+def test_the_speed_gate(fst, blob):
+    assert "below --min-gbps" in fst.error(6, blob, "--min-gbps", "1e6")
+    assert fst.run(blob, "--min-gbps", "1e-9").returncode == 0
+
+
+def test_names_stay_text(fst, tmp_path):
+    name = 'a\x1b[2J\n"\\\0ü'
+    path = write_safetensors(tmp_path / "m\x1b.safetensors", {name: ("U8", [1], b"x")})
+    assert list(fst.tensors(path)[0]) == [name]
+    listing = fst.run(path, "--list").stdout
+    assert "\x1b" not in listing and 'a\\x1b[2J\\x0a"\\\\x00ü' in listing
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--no-such-option"],
+        ["--io", "aio"],
+        ["--device", "tpu"],
+        ["--device", "cuda:x"],
+        ["--threads", "0"],
+        ["--chunk-size", "1"],
+        ["--min-gbps", "fast"],
+        ["--io", "mmap", "--direct", "on"],
+        ["--verify", "off", "--write-manifest", "m.json"],
+    ],
+)
+def test_wrong_usage_exits_2(fst, blob, arguments):
+    assert arguments[0] in fst.error(2, blob, *arguments)
+
+
+def test_info_explains_each_missing_device(fst, blob):
+    backends = json.loads(fst.run("--info", "--json").stdout)["backends"]
+    assert [backend["name"] for backend in backends] == ["cpu", "cuda", "rocm"]
+    for backend in backends:
+        message = fst.error(5, blob, "--device", f"{backend['name']}:{len(backend['devices'])}")
+        assert (backend["reason"] or "this process sees") in message
+
+
+def test_the_hip_plugin_meets_the_real_runtime(fst, blob):
+    if not (BIN.parent / "lib/fst/libfst_hip.so").exists() or "FST_TEST_DEVICE" in os.environ:
+        pytest.skip("needs the HIP plug-in, on a machine without a GPU")
+    if Path("/dev/kfd").exists():
+        pytest.skip("this machine has an AMD GPU")
+    assert "hipError" in fst.error(5, blob, "--device", "HIP:0")
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_terminal_gets_colour_unless_it_is_refused(fst, blob, no_color):
+    ours, theirs = pty.openpty()
+    environment = {**os.environ, "TERM": "xterm", "NO_COLOR": no_color}
+    subprocess.run(fst.command(blob), stdout=theirs, env=environment, check=True, timeout=60)
+    assert (b"\x1b[" in os.read(ours, 4096)) == (not no_color)
+    os.close(ours), os.close(theirs)

@@ -1,0 +1,162 @@
+"""The real command on a machine that gets in its way."""
+
+import ctypes
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+import struct
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from harness import BIN, DEVICE, summary, write_safetensors
+
+TENSORS = {f"w{i}": ("U8", [3 << 20], random.Random(i).randbytes(3 << 20)) for i in range(4)}
+WANTED = {0: summary(TENSORS)}
+IO_URING_SETUP, IO_URING_ENTER = 425, 426  # the same on every architecture
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_safetensors(tmp_path / "model.safetensors", TENSORS)
+
+
+def sparse_model(folder, size):
+    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    path = folder / "sparse.safetensors"
+    path.write_bytes(struct.pack("<Q", len(header)) + header)
+    os.truncate(path, 8 + len(header) + size)
+    return path
+
+
+def forbid(system_call):
+    """Installs a seccomp filter in the child that answers one call with EPERM, as Docker's profile does."""
+
+    def install():
+        load_number, skip_unless, give = 0x20, 0x15, 0x06
+        steps = [(load_number, 0, 0, 0), (skip_unless, 0, 1, system_call), (give, 0, 0, 0x50001)]
+        code = ctypes.create_string_buffer(
+            b"".join(struct.pack("HBBI", *step) for step in [*steps, (give, 0, 0, 0x7FFF0000)])
+        )
+        libc, zero = ctypes.CDLL(None), ctypes.c_ulong(0)
+        no_new_privileges, set_seccomp, filter_mode = 38, 22, ctypes.c_ulong(2)
+        assert libc.prctl(no_new_privileges, ctypes.c_ulong(1), zero, zero, zero) == 0
+        assert libc.prctl(set_seccomp, filter_mode, struct.pack("HP", 4, ctypes.addressof(code))) == 0
+
+    return install
+
+
+def fault(name):
+    library = BIN.parent / "simulation/libfst_faults.so"
+    if not library.exists():
+        pytest.skip("needs the build tree's fault injector")
+    return {"LD_PRELOAD": str(library), "FST_FAULT": name}
+
+
+def start_long_load(fst, path, *options):
+    """Starts a load that would take minutes, and returns once its workers have mapped the file."""
+    command = fst.command(path, "--stream", "--json", *options)
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    status = Path(f"/proc/{process.pid}")
+    while process.poll() is None:
+        if path.name in (status / "maps").read_text() and len(list((status / "task").iterdir())) > 1:
+            time.sleep(0.05)
+            return process
+        time.sleep(0.005)
+    raise AssertionError(process.communicate())
+
+
+@pytest.mark.parametrize("system_call", [IO_URING_SETUP, IO_URING_ENTER])
+def test_io_uring_denied_by_seccomp(fst, model, system_call):
+    report = fst.report(model, preexec_fn=forbid(system_call))
+    assert report["io"] == "pread" and any("io_uring" in note for note in report["notes"])
+    assert fst.tensors(model, preexec_fn=forbid(system_call)) == WANTED
+    assert "not permitted" in fst.error(5, model, "--io", "uring", preexec_fn=forbid(system_call))
+
+
+@pytest.mark.parametrize("when", ["direct-open", "direct-read"])
+def test_o_direct_refused(fst, model, when):
+    assert "refuses direct reads" in fst.error(5, model, "--io", "pread", "--direct", "on", env=fault(when))
+    with model.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    report = fst.report(model, "--io", "pread", env=fault(when))
+    assert report["bytes_read_direct"] == 0
+    assert [t["crc32"] for t in report["ranks"][0]["tensors"]] == [t[2] for t in WANTED[0].values()]
+
+
+def test_a_read_error(fst, model):
+    message = fst.error(1, model, "--io", "pread", env=fault("read-error"))
+    assert str(model) in message and "Input/output error" in message
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or DEVICE != "cpu", reason="becomes another user, on the CPU")
+def test_an_ordinary_user_with_8_mib_of_memlock():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        folder.chmod(0o755)
+        shutil.copy(BIN / "fst-load", folder)
+        shutil.copy(BIN.parent / "lib/libfst.so.0", folder)
+        path = write_safetensors(folder / "model.safetensors", TENSORS)
+        with path.open("rb") as file:  # someone else's file, half cold: mincore lies about it
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 6 << 20, 0, os.POSIX_FADV_DONTNEED)
+        output = subprocess.check_output(
+            [folder / "fst-load", path, "--json", "--list", "--device", "cpu", "--threads", "8"],
+            user=65534,
+            env={"LD_LIBRARY_PATH": name},
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_MEMLOCK, (8 << 20, 8 << 20)),
+        )
+    report = json.loads(output)
+    assert [t["crc32"] for t in report["ranks"][0]["tensors"]] == [t[2] for t in WANTED[0].values()]
+    assert report["bytes_read_direct"] < 9 << 20
+
+
+@pytest.mark.parametrize("options", ["--io auto", "--io auto --direct off", "--io pread", "--io mmap"])
+def test_a_file_truncated_during_the_load(fst, tmp_path, options):
+    path = sparse_model(tmp_path, 1 << 40)
+    process = start_long_load(fst, path, *options.split())
+    os.truncate(path, 1 << 20)
+    output, _ = process.communicate(timeout=30)
+    assert process.returncode == 1 and "truncated" in json.loads(output)["error"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_load_promptly(fst, tmp_path, number):
+    process = start_long_load(fst, sparse_model(tmp_path, 1 << 40))
+    process.send_signal(number)
+    output, errors = process.communicate(timeout=30)
+    assert (process.returncode, output) == (-number, "") and "interrupted" in errors
+
+
+def test_a_model_that_will_not_fit_is_refused(fst, tmp_path):
+    message = fst.error(1, sparse_model(tmp_path, 1 << 42), "--chunk-size", "16M")
+    assert "it needs 4.40 TB" in message and "are free" in message and "--stream" in message
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU runtime reserves more address space than this allows")
+def test_a_failed_allocation(fst, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (512 << 20, 512 << 20))
+
+    assert "cannot allocate" in fst.error(1, sparse_model(tmp_path, 1 << 30), preexec_fn=limit)
+
+
+def test_a_closed_or_full_stdout(fst, model):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open("/dev/full", "w") as full:
+        for how in ({"stdout": writer}, {"stdout": full}, {"preexec_fn": lambda: os.close(1)}):
+            done = subprocess.run(fst.command(model), stderr=subprocess.PIPE, text=True, timeout=60, **how)
+            assert done.returncode == 1 and "standard output" in done.stderr
+    os.close(writer)
+
+
+def test_threads_follow_the_affinity_mask(fst, model):
+    one_cpu = {min(os.sched_getaffinity(0))}
+    assert fst.report(model, preexec_fn=lambda: os.sched_setaffinity(0, one_cpu))["threads"] == 1

@@ -1,0 +1,40 @@
+// Four simulated GPUs as a plug-in, so that the real commands run their GPU path on any machine.
+#include "simulation/simulated_gpu.hpp"
+#include "sys/text.hpp"
+
+namespace fst::test {
+namespace {
+
+long setting(const char* name, long otherwise = 0) {
+  return static_cast<long>(parse_unsigned(environment(name).value_or("")).value_or(otherwise));
+}
+
+class SimulatedBackend final : public Backend {
+ public:
+  int device_count() override { return 4; }
+
+  DeviceInfo describe(int index) override {
+    return {{DeviceKind::cuda, index},
+            "simulated GPU",
+            environment("FST_SIMULATED_ARCH").value_or("sm_90"),
+            "",
+            0};
+  }
+
+  std::shared_ptr<Device> open(int index) override {
+    DeviceFaults faults;
+    faults.flipped_upload = setting("FST_SIMULATED_FLIPPED_UPLOAD");
+    faults.flipped_kernel = setting("FST_SIMULATED_FLIPPED_KERNEL");
+    faults.failed_allocation = setting("FST_SIMULATED_FAILED_ALLOCATION");
+    faults.free_bytes = setting("FST_SIMULATED_FREE_BYTES", static_cast<long>(faults.free_bytes));
+    return std::make_shared<SimulatedGpu>(describe(index), faults);
+  }
+};
+
+}  // namespace
+}  // namespace fst::test
+
+fst::Backend* fst_backend(int abi_version) {
+  static fst::test::SimulatedBackend backend;
+  return abi_version == fst::backend_abi_version ? &backend : nullptr;
+}

@@ -1,0 +1,111 @@
+// A GPU made of host memory, whose queues put work off for as long as the interface allows. A slot that is
+// reused early, or a result that is read early, then gives wrong bytes every time rather than once in a
+// while.
+#pragma once
+
+#include <atomic>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <random>
+
+#include "backends/host/host_backend.hpp"
+#include "fst/error.hpp"
+
+namespace fst::test {
+
+/// Counts start at 1; 0 is never.
+struct DeviceFaults {
+  unsigned seed = 0;
+  long flipped_upload = 0;
+  long flipped_kernel = 0;
+  long failed_upload = 0;
+  long failed_allocation = 0;
+  std::uint64_t free_bytes = std::uint64_t{16} << 30;
+};
+
+class SimulatedGpu final : public Device {
+ public:
+  SimulatedGpu(DeviceInfo info, const DeviceFaults& faults) : info_(std::move(info)), faults_(faults) {}
+
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  [[nodiscard]] std::uint64_t free_bytes() const override { return faults_.free_bytes; }
+
+  std::shared_ptr<std::byte> allocate(std::uint64_t bytes) override {
+    if (++allocations_ == faults_.failed_allocation) throw Error(Failure::system, "simulated: out of memory");
+    // From the heap, so that AddressSanitizer watches its ends, and dirty, as real device memory is.
+    constexpr std::align_val_t alignment{256};
+    auto* memory = static_cast<std::byte*>(operator new(bytes, alignment));
+    std::memset(memory, 0xa5, bytes);
+    return {memory, [](std::byte* address) { operator delete(address, alignment); }};
+  }
+
+  std::shared_ptr<void> pin(std::span<std::byte> /*host*/) override { return nullptr; }
+  std::unique_ptr<Queue> make_queue() override { return std::make_unique<LateQueue>(*this); }
+
+ private:
+  class LateQueue final : public Queue {
+   public:
+    explicit LateQueue(SimulatedGpu& gpu) : gpu_(gpu), random_(gpu.faults_.seed + ++gpu.queues_) {}
+    LateQueue(const LateQueue&) = delete;
+    ~LateQueue() override { run_until(queued_); }
+
+    void upload(std::byte* device, const std::byte* host, std::size_t bytes) override {
+      const long number = ++gpu_.uploads_;
+      if (number == gpu_.faults_.failed_upload) throw Error(Failure::system, "simulated: the copy failed");
+      enqueue([=, this] {
+        std::memcpy(device, host, bytes);
+        if (number == gpu_.faults_.flipped_upload) device[bytes / 2] ^= std::byte{4};
+      });
+    }
+
+    void download(std::byte* host, const std::byte* device, std::size_t bytes) override {
+      enqueue([=] { std::memcpy(host, device, bytes); });
+    }
+
+    void run(std::span<const Op> ops) override {
+      const bool writes = !ops.empty() && ops[0].dst != nullptr && ops[0].conversion != Conversion::zero;
+      const bool flips = writes && ++gpu_.kernels_ == gpu_.faults_.flipped_kernel;
+      enqueue([this, flips, backwards = std::vector(ops.rbegin(), ops.rend())] {
+        host_->run(backwards);
+        if (flips) backwards.back().dst[0] ^= std::byte{1};
+      });
+    }
+
+    void checksum(std::span<const Region> regions) override {
+      enqueue([this, copy = std::vector(regions.begin(), regions.end())] { host_->checksum(copy); });
+    }
+
+    void mark(unsigned fence) override { fences_[fence] = queued_; }
+    void wait(unsigned fence) override { run_until(fences_[fence]); }
+    void finish() override { run_until(queued_); }
+
+   private:
+    void enqueue(std::function<void()> work) {
+      waiting_.push_back(std::move(work));
+      ++queued_;
+      if (random_() % 8 == 0) run_until(queued_ - (random_() % waiting_.size()));  // and sometimes early
+    }
+
+    void run_until(std::size_t count) {
+      for (; queued_ - waiting_.size() < count; waiting_.pop_front()) waiting_.front()();
+    }
+
+    SimulatedGpu& gpu_;
+    std::minstd_rand random_;
+    std::unique_ptr<Queue> host_ = host_backend().open(0)->make_queue();
+    std::deque<std::function<void()>> waiting_;
+    std::size_t queued_ = 0;
+    std::map<unsigned, std::size_t> fences_;
+  };
+
+  DeviceInfo info_;
+  DeviceFaults faults_;
+  std::atomic<unsigned> queues_ = 0;
+  std::atomic<long> allocations_ = 0;
+  std::atomic<long> uploads_ = 0;
+  std::atomic<long> kernels_ = 0;
+};
+
+}  // namespace fst::test
