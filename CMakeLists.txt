@@ -7,6 +7,8 @@ add_subdirectory(lib)
 add_subdirectory(backends)
 add_subdirectory(apps)
 
+include(lib/cmake/Install.cmake)
+
 if(FST_TESTS)
   enable_testing()
   add_subdirectory(tests)
