@@ -98,7 +98,8 @@ def write_checkpoints(root: Path) -> None:
         )
     folder = root / "r1"
     folder.mkdir(exist_ok=True)
-    entries, files, size = list(r1_tensors()), {}, 0
+    entries, size = list(r1_tensors()), 0
+    files: dict[str, str] = {}
     for part in range(163):
         name = f"model-{part + 1:05}-of-000163.safetensors"
         held = entries[part * len(entries) // 163 : (part + 1) * len(entries) // 163]

@@ -63,6 +63,10 @@ std::optional<std::uint64_t> Model::kv_heads() const {
   return value != nullptr ? count_in(value) : heads();
 }
 
+std::optional<std::uint64_t> Model::head_size() const {
+  return find({"v_head_dim"}) != nullptr ? std::nullopt : count_in(find({"head_dim"}));
+}
+
 std::optional<std::uint64_t> Model::intermediate_size() const {
   return count_in(find({"intermediate_size"}));
 }

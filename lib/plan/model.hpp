@@ -21,6 +21,8 @@ class Model {
   [[nodiscard]] std::string type() const;  ///< in lower case; empty if the config doesn't say
   [[nodiscard]] std::optional<std::uint64_t> heads() const;
   [[nodiscard]] std::optional<std::uint64_t> kv_heads() const;
+  /// The size of a query, key and value head, if the config gives one for them all.
+  [[nodiscard]] std::optional<std::uint64_t> head_size() const;
   [[nodiscard]] std::optional<std::uint64_t> intermediate_size() const;
   [[nodiscard]] std::optional<std::uint64_t> experts() const;
   [[nodiscard]] std::optional<std::uint64_t> vocabulary() const;

@@ -77,6 +77,7 @@ class Sharder {
     if (axis == no_axis) return;
 
     Cut cut{&item.rule->segments, item.shape[axis]};
+    cut.unpacked = item.role == Role::weight && !by_rows;
     if (layer.has(Role::packed)) cut.group = mxfp4_group;
     if (is_scale_like(item.role) && item.rule == layer.rule) {
       // Scattered groups: any rank's inputs may belong to any of them.
@@ -86,7 +87,12 @@ class Sharder {
     if (item.rule->split == Split::vocabulary && cut.block == 1 && cut.extent > 0) {
       // Padding is counted in tokens, of which an entry may pack several.
       const std::uint64_t tokens = outputs_of(layer);
-      if (tokens > cut.extent && tokens % cut.extent == 0) cut = {cut.segments, tokens, tokens / cut.extent};
+      if (tokens > cut.extent && tokens % cut.extent != 0) {
+        fail(Failure::usage,
+             "{} packs {} tokens unevenly into {} entries, so it can't be padded. Replicate it with --rules.",
+             quote(item.name), tokens, cut.extent);
+      }
+      if (tokens > cut.extent) cut = {cut.segments, tokens, tokens / cut.extent};
     }
     cut_along(item, axis, cut);
   }

@@ -58,6 +58,8 @@ std::vector<Slicer::Counted> Slicer::count(const Cut& cut, std::string_view tens
          quote(tensor), key);
   };
   std::vector<Counted> counted;
+  std::uint64_t heads = 0;
+  std::uint64_t head_size = 1;
   for (const auto& [unit, size] : *cut.segments) {
     std::uint64_t number = unit == Unit::share ? size : cut.extent;
     if (unit == Unit::heads) number = needed(model_.heads(), "num_attention_heads");
@@ -65,7 +67,17 @@ std::vector<Slicer::Counted> Slicer::count(const Cut& cut, std::string_view tens
     if (unit == Unit::intermediate) {
       number = divide_up(needed(model_.intermediate_size(), "intermediate_size"), cut.group);
     }
+    if (unit == Unit::heads || unit == Unit::kv_heads) heads += number;
+    if (unit == Unit::kv_heads) head_size = model_.head_size().value_or(1);
     counted.push_back({unit, number});
+  }
+  if (cut.unpacked && heads > 0 && cut.extent % (heads * head_size) != 0) {
+    fail(
+        Failure::usage,
+        "{} has {} outputs, which don't make the {}{} that the config gives it, so a cut could fall inside a "
+        "head. Check that the config is this model's.",
+        quote(tensor), cut.extent, format_count(heads, "head"),
+        head_size > 1 ? fmt::format(" of {}", head_size) : "");
   }
   return counted;
 }

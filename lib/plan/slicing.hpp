@@ -56,6 +56,7 @@ struct Cut {
   std::uint64_t block = 1;     ///< values an entry; the last entry may have fewer
   std::uint64_t multiple = 1;  ///< entries that make whole bytes
   std::uint64_t group = 1;     ///< of the intermediate size, which stays together
+  bool unpacked = false;       ///< a plain weight's outputs, which the config's heads must fit
 
   auto operator<=>(const Cut&) const = default;  // NOLINT(modernize-use-nullptr)
 };

@@ -17,7 +17,7 @@ NAMES = {np.float32: "F32", np.float16: "F16", BF16: "BF16", E4M3: "F8_E4M3", FN
 NAMES |= {np.int8: "I8", np.uint8: "U8", np.int32: "I32", np.int64: "I64"}
 FLOATS = (np.float32, np.float16, BF16)
 
-HIDDEN, HEADS, KV_HEADS, HEAD, INNER, VOCAB, EXPERTS, BLOCK = 512, 8, 2, 16, 128, 70, 11, 16
+HIDDEN, HEADS, KV_HEADS, HEAD, INNER, VOCAB, EXPERTS, BLOCK = 512, 8, 2, 16, 128, 70, 9, 16
 SCALED = ("block", "channel", "tensor", "int8_group")
 FORMATS = ("bf16", "f32", *SCALED, "gptq", "awq", "packed", "packed_reordered")
 
@@ -334,12 +334,12 @@ def expert_number(name):
     return int(found[1]) if found else None
 
 
-def slice_of(name, tensor, tp, rank, ep):
-    """None if the rank doesn't have the tensor."""
-    data, held = tensor.data, np.array_split(np.arange(EXPERTS), tp)[rank]
-    if ep and expert_number(name) is not None:
+def slice_of(name, tensor, tp, rank, held):
+    """None if the rank doesn't have the tensor. `held` are its experts, if it has whole ones."""
+    data = tensor.data
+    if held and expert_number(name) is not None:
         return data if expert_number(name) in held else None
-    if ep and tensor.stacked:
+    if held and tensor.stacked:
         return data[held]
     if tensor.first_rank and rank > 0:
         return np.zeros_like(data)
@@ -411,7 +411,8 @@ def for_vllm(model, tensors):
 
 
 def rank_tensors(model, tp, rank, ep=False, vllm=False):
-    slices = {name: slice_of(name, tensor, tp, rank, ep) for name, tensor in model.tensors.items()}
+    experts = np.array_split(np.arange(EXPERTS), tp)[rank].tolist() if ep else None
+    slices = {name: slice_of(name, tensor, tp, rank, experts) for name, tensor in model.tensors.items()}
     held = {
         name: replace(model.tensors[name], data=data) for name, data in slices.items() if data is not None
     }

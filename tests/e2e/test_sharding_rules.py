@@ -46,6 +46,27 @@ def test_a_users_rules_come_first_however_they_were_saved(fst, tmp_path):
     assert fst.tensors(folder, "--tp", 2, "--rules", typed, "--check", manifest) == expected(model, 2)
 
 
+def test_a_packed_head_is_padded_in_tokens(fst, tmp_path):
+    model = Model({"model_type": "llama"})
+    model.linear("lm_head", 72, 16, "vocabulary", "awq")
+    got = fst.tensors(model.write(tmp_path), "--tp", 4)
+    for rank in range(4):
+        slices = {}
+        for name, tensor in model.tensors.items():
+            padded = np.pad(tensor.data, ((0, 0), (0, tensor.data.shape[1] * (128 - 72) // 72)))
+            slices[name] = oracle.Tensor(np.split(padded, 4, axis=1)[rank])
+        assert got[rank] == oracle.checksums(slices)
+
+
+def test_the_family_decides_the_axes_of_stacked_experts(fst, tmp_path):
+    model = Model({"model_type": "llama4", "text_config": {"model_type": "llama4_text"}})
+    model.add("0.experts.gate_up_proj", BF16, (3, 16, 16), "column", 2, 1, ((1, None),) * 2)
+    model.add("0.experts.down_proj", BF16, (3, 8, 16), "row", 2, 1)
+    assert fst.tensors(model.write(tmp_path), "--tp", 2) == expected(model, 2)
+    model.config = {"model_type": "novel"}
+    assert fst.report(model.write(tmp_path), "--tp", 2)["unmatched_bytes"] == 3 * 24 * 16 * 2
+
+
 def test_a_built_in_file_is_a_valid_rules_file(fst, tmp_path):
     model = oracle.make_model("gpt2")
     model.config["model_type"] = "renamed"

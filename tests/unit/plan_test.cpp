@@ -209,6 +209,15 @@ TEST_CASE("an impossible split names the tensor, the cause and the sizes that wo
             .refuses("tp=2", "bitsandbytes"));
 }
 
+TEST_CASE("a config whose heads don't fit the weights is refused") {
+  PlanRequest request;
+  request.add("k_proj.weight", DType::bf16, {32, 8});
+  request.config = R"({"num_attention_heads": 8, "head_dim": 16})";
+  CHECK(request.refuses("tp=4", "8 heads of 16"));
+  request.config = R"({"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 16})";
+  CHECK(outputs_text(request.plan("tp=4")) == "k_proj.weight BF16[16, 8]");
+}
+
 TEST_CASE("a partial block of scales is not mistaken for a smaller block") {
   PlanRequest request;
   request.add("up_proj.weight", DType::f8_e4m3, {448, 128})
