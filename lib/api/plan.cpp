@@ -37,6 +37,14 @@ void place_ranks(detail::PlanState& plan) {
     }
   }
 
+  if (const auto opened = plan.catalog().only_rank) {
+    if (options.rank.value_or(*opened) != *opened) {
+      fail(Failure::usage, "{} was opened for rank {} alone. Open it again for rank {}, or for all.",
+           printable(plan.catalog().label), *opened, *options.rank);
+    }
+    options.rank = opened;
+  }
+
   const Stopwatch clock;
   DeviceChoice choice = choose_devices(options.device, launcher.has_value());
   plan.report.setup_seconds += clock.seconds();

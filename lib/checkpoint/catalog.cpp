@@ -94,8 +94,7 @@ void refuse_repeated_names(const Catalog& catalog) {
     if (!before || catalog.tensors[*before].rank != tensor.rank) continue;
     fail(Failure::checkpoint,
          "tensor {} is in both {} and {}, and no index says which is right. Remove the stale file, or name "
-         "only "
-         "the files to load.",
+         "only the files to load.",
          quote(tensor.name), printable(catalog.files[catalog.tensors[*before].file].path),
          printable(catalog.files[tensor.file].path));
   }

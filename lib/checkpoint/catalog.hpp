@@ -35,13 +35,14 @@ struct Catalog {
   std::vector<SourceFile> files;
   std::vector<SourceTensor> tensors;  ///< by file, then offset; a name is unique within a rank
   unsigned saved_tp = 0;              ///< not 0 if the files are already split into ranks
+  std::optional<unsigned> only_rank;  ///< if of those ranks only one was opened
   bool adapter = false;               ///< a PEFT adapter, whose names only look like the base model's
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
 };
 
 /// Finds and parses the checkpoint. Of the options it uses variant, allow_trailing_bytes and, for saved
-/// ranks, rank and tp: with a rank (resolve a launcher's first), the catalog holds that rank alone.
+/// ranks, rank and tp: with a rank, or a launcher's, it opens that rank alone.
 Catalog open_catalog(const std::vector<std::string>& paths, const Options& options);
 
 /// The model's config.json (or Mistral's params.json); a null value if there is none.

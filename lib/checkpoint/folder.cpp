@@ -95,8 +95,7 @@ void Folder::check_shard_numbers(const std::vector<std::string>& files) const {
     if (missing.empty()) continue;
     fail(Failure::checkpoint,
          "{} has no index, and by the numbers in its files' names these shards are missing:{}\nDownload "
-         "them, or "
-         "name the files to load only those.",
+         "them, or name the files to load only those.",
          printable(path_), list_lines(missing));
   }
 }

@@ -32,8 +32,7 @@ std::uint64_t json_length(std::string_view start, std::uint64_t file_bytes, cons
   if (length > header_limit_bytes) {
     fail(Failure::checkpoint,
          "{} is not a safetensors file, or its header is too large: it starts with {}, which declares {} "
-         "bytes "
-         "of header, and the limit is {}. Check that it is the right file.",
+         "bytes of header, and the limit is {}. Check that it is the right file.",
          printable(path), quote(start.substr(0, 24)), length, header_limit_bytes);
   }
   fail(Failure::checkpoint,
@@ -129,11 +128,10 @@ void check_file_size(Header& header, std::uint64_t data_bytes, bool allow_traili
   const std::string trailing = fmt::format("{} has {} after its last tensor", printable(file.path),
                                            format_count(present - data_bytes, "trailing byte"));
   if (!allow_trailing_bytes) {
-    fail(
-        Failure::checkpoint,
-        "{}: it has {} bytes, and its header describes {}. Download it again, or pass --allow-trailing-bytes "
-        "to load it anyway.",
-        trailing, file.identity.size, described);
+    fail(Failure::checkpoint,
+         "{}: it has {} bytes, and its header describes {}. Download it again, or pass "
+         "--allow-trailing-bytes to load it anyway.",
+         trailing, file.identity.size, described);
   }
   header.warnings.push_back(trailing);
 }

@@ -96,11 +96,10 @@ std::optional<std::string> find_snapshot(const std::string& path, std::vector<st
   const std::string root = hub_cache_root();
   if (const auto repository = find_repository(root, id)) return choose_snapshot(*repository, revision, notes);
   if (id.ends_with(".safetensors") || id.ends_with(".json")) return std::nullopt;
-  fail(
-      Failure::checkpoint,
-      "{}: no such file or folder, and no such model in the Hugging Face cache at {}. Check the path, or run "
-      "`hf download {}`.",
-      printable(path), printable(root), id);
+  fail(Failure::checkpoint,
+       "{}: no such file or folder, and no such model in the Hugging Face cache at {}. Check the path, or "
+       "run `hf download {}`.",
+       printable(path), printable(root), id);
 }
 
 std::optional<std::string> recorded_sha256(const std::string& path) {

@@ -55,8 +55,7 @@ Index parse_index(std::string text, const std::string& path) {
       weight_map.size() == 0) {
     fail(Failure::checkpoint,
          "{} is not a safetensors index: it has no weight_map that lists tensors. Give the model's folder or "
-         "its "
-         ".safetensors files, or download the index again.",
+         "its .safetensors files, or download the index again.",
          printable(path));
   }
 

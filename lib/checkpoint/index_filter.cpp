@@ -48,8 +48,7 @@ void IndexFilter::finish(std::vector<std::string>& notes) const {
   if (!absent.empty()) {
     fail(Failure::checkpoint,
          "{} lists {} missing from the files:\n  {}\nThe index and the files may be of different revisions: "
-         "download "
-         "both again.",
+         "download both again.",
          where_, format_count(absent.size(), "tensor"), join(absent, "\n  ", 20));
   }
 

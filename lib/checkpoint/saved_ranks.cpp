@@ -11,6 +11,7 @@
 #include "checkpoint/name_table.hpp"
 #include "checkpoint/paths.hpp"
 #include "sys/fail.hpp"
+#include "sys/machine.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
@@ -83,6 +84,24 @@ bool same_save(const std::optional<Stamp>& one, const std::optional<Stamp>& othe
          (!same_rank || (one->rank_digest == other->rank_digest && one->parts == other->parts));
 }
 
+/// Nothing if the file is damaged, which is for the process that loads it to report.
+std::optional<std::optional<Stamp>> peek_stamp(const std::string& path) {
+  try {
+    return stamp_of(read_header(path, true));
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+/// The rank that was asked for or, where a launcher started a process for each rank, this process's.
+std::optional<unsigned> own_rank(const std::string& any_file, const Options& options) {
+  const std::optional<Launcher> launcher = find_launcher();
+  if (options.rank || !launcher) return options.rank;
+  const std::optional<Stamp> stamp = peek_stamp(any_file).value_or(std::nullopt);
+  const unsigned tp = stamp ? stamp->tp : options.tp;
+  return tp > 1 && tp == launcher->world_size ? std::optional(launcher->rank) : std::nullopt;
+}
+
 struct PartsFound {
   std::set<unsigned> present;
   unsigned expected = 0;
@@ -124,7 +143,8 @@ void apply_stored_checksums(Header& header) {
   }
 }
 
-SavedRanks::SavedRanks(std::vector<std::string> paths, const Options& options) : options_(options) {
+SavedRanks::SavedRanks(std::vector<std::string> paths, const Options& options)
+    : given_tp_(options.tp), rank_(own_rank(paths[0], options)) {
   std::multimap<RankPart, std::string> by_place;
   for (std::string& path : paths) {
     const RankPart place = place_of(path);
@@ -132,7 +152,7 @@ SavedRanks::SavedRanks(std::vector<std::string> paths, const Options& options) :
   }
   for (auto& [place, path] : by_place) {
     if (ranks_found_.empty() || ranks_found_.back() != place.rank) ranks_found_.push_back(place.rank);
-    if (place.rank == options.rank.value_or(place.rank)) {
+    if (place.rank == rank_.value_or(place.rank)) {
       wanted_.push_back(std::move(path));
     } else if (witness_.empty()) {
       witness_ = std::move(path);
@@ -144,10 +164,10 @@ SavedRanks::SavedRanks(std::vector<std::string> paths, const Options& options) :
 unsigned SavedRanks::guess_tp(Catalog& catalog) const {
   const unsigned found = ranks_found_.back() + 1;
   const bool one_nodes_share = ranks_found_.size() == 1 || ranks_found_.size() < found;
-  if (!options_.rank || !one_nodes_share || options_.tp <= found) return found;
+  if (!rank_ || !one_nodes_share || given_tp_ <= found) return found;
   catalog.notes.push_back(
-      fmt::format("the files don't record how many ranks there are; taking it to be {}", options_.tp));
-  return options_.tp;
+      fmt::format("the files don't record how many ranks there are; taking it to be {}", given_tp_));
+  return given_tp_;
 }
 
 void SavedRanks::check(std::vector<Header>& headers, Catalog& catalog) const {
@@ -170,23 +190,18 @@ void SavedRanks::check(std::vector<Header>& headers, Catalog& catalog) const {
   // With a process a rank, nobody reads every file. If each compares its own with the first of the others,
   // one of them notices any mixture.
   if (!witness_.empty() && (previous || headers.empty())) {
-    std::optional<Stamp> witness = previous;
-    try {
-      witness = stamp_of(read_header(witness_, true));
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): damage is for that rank's process to report
-    }
+    std::optional<Stamp> witness = peek_stamp(witness_).value_or(previous);
     if (!headers.empty() && !same_save(previous, witness)) refuse_mixture(witness_, wanted_[0]);
     previous = std::move(witness);
   }
 
   catalog.saved_tp = previous ? previous->tp : guess_tp(catalog);
-  if (options_.rank >= catalog.saved_tp) {
+  catalog.only_rank = rank_;
+  if (rank_ >= catalog.saved_tp) {
     fail(Failure::usage, "{} is saved for {}, so it has no rank {}. Choose a rank from 0 to {}.",
-         printable(catalog.folder), format_count(catalog.saved_tp, "rank"), *options_.rank,
-         catalog.saved_tp - 1);
+         printable(catalog.folder), format_count(catalog.saved_tp, "rank"), *rank_, catalog.saved_tp - 1);
   }
-  check_complete(found, options_.rank.value_or(0), options_.rank ? *options_.rank + 1 : catalog.saved_tp,
-                 catalog);
+  check_complete(found, rank_.value_or(0), rank_ ? *rank_ + 1 : catalog.saved_tp, catalog);
 }
 
 }  // namespace fst

@@ -1,6 +1,7 @@
 // Checkpoints that are already split into ranks: those of --save, and vLLM's sharded_state.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,17 +17,18 @@ class SavedRanks {
  public:
   SavedRanks(std::vector<std::string> paths, const Options& options);
 
-  /// The files of options.rank, or of every rank; by rank, then part.
+  /// The files of this process's rank, or of every rank; by rank, then part.
   [[nodiscard]] const std::vector<std::string>& paths() const { return wanted_; }
 
   /// Checks that the headers of paths() are complete and belong together. Sets their tensors' ranks, and the
-  /// catalog's saved_tp.
+  /// catalog's saved_tp and only_rank.
   void check(std::vector<Header>& headers, Catalog& catalog) const;
 
  private:
   [[nodiscard]] unsigned guess_tp(Catalog& catalog) const;
 
-  const Options& options_;
+  unsigned given_tp_;
+  std::optional<unsigned> rank_;
   std::vector<std::string> wanted_;
   std::vector<unsigned> ranks_found_;
   std::string witness_;  ///< the first file of a rank that is not wanted
