@@ -93,7 +93,9 @@ Model Plan::load(const OnProgress& on_progress) const {
   const Options& options = state_->options;
   const Layout& layout = state_->layout;
   // Whatever can be refused is refused before any data is read.
-  const auto manifest = options.check.empty() ? std::nullopt : std::optional(read_manifest(options, layout));
+  const auto manifest =
+      options.check.empty() ? std::nullopt : std::optional(read_manifest(options, state_->catalog(), layout));
+  if (!options.write_manifest.empty()) check_manifest_target(options);
   const auto saver = options.save.empty() ? nullptr : make_saver(state_->catalog(), layout, options);
 
   auto model = std::make_shared<detail::ModelState>();

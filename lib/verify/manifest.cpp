@@ -38,11 +38,6 @@ std::vector<const Tensor*> in_manifest_order(std::span<const Tensor> tensors) {
   return sorted;
 }
 
-void require_checksums(const Options& options) {
-  if (options.verify == Verify::off)
-    fail(Failure::usage, "a manifest needs checksums. Leave out --verify off.");
-}
-
 [[noreturn]] void refuse_manifest(const std::string& path, std::string_view cause) {
   fail(Failure::usage, "{}: {}. Restore the manifest, or write it again with --write-manifest.",
        printable(path), cause);
@@ -142,16 +137,16 @@ Manifest parse_manifest(std::string text, const std::string& path) {
   return manifest;
 }
 
-Manifest read_manifest(const Options& options, const Layout& layout) {
-  require_checksums(options);
+Manifest read_manifest(const Options& options, const Catalog& catalog, const Layout& layout) {
   Manifest manifest =
       parse_manifest(read_text_file(options.check, manifest_limit_bytes, Failure::usage), options.check);
+  // Saved ranks have the settings of their save in their bytes, so only the checksums can tell.
+  if (catalog.saved_tp != 0) return manifest;
   const std::string recorded = describe_settings(manifest.settings);
   if (const std::string current = describe_settings(layout.settings); recorded != current) {
     fail(Failure::usage,
          "{} was written with {}, but this load has {}, which gives other bytes. Use the same options, or "
-         "write a "
-         "manifest for these.",
+         "write a manifest for these.",
          printable(options.check), recorded, current);
   }
   return manifest;
@@ -195,14 +190,12 @@ std::string check_manifest(const Manifest& manifest, std::span<const Tensor> ten
   };
   fail(Failure::integrity,
        "the tensors differ from the manifest {}: {} changed, {} missing, {} extra.{}{}{}\nDownload the "
-       "checkpoint "
-       "again or, if the change is meant, write a new manifest.",
+       "checkpoint again or, if the change is meant, write a new manifest.",
        printable(manifest.path), changed.size(), missing.size(), extra.size(), lines("changed", changed),
        lines("missing", missing), lines("extra", extra));
 }
 
 void check_manifest_target(const Options& options) {
-  require_checksums(options);
   const std::string& path = options.write_manifest;
   if (classify_name(file_name_of(path))) {
     fail(Failure::usage,
@@ -211,7 +204,8 @@ void check_manifest_target(const Options& options) {
   }
   if (is_folder(path))
     fail(Failure::usage, "{} is a folder. Give --write-manifest a file's name.", printable(path));
-  if (!is_folder(folder_of(path))) {
+  // --save may be about to make the folder.
+  if (!is_folder(folder_of(path)) && options.save.empty()) {
     fail(Failure::system, "{}: cannot write: its folder doesn't exist. Create it, or choose another place.",
          printable(path));
   }

@@ -30,8 +30,8 @@ struct Manifest {
 Manifest parse_manifest(std::string text, const std::string& path);
 
 /// Reads options.check before any data is read. Throws Error (usage) if it is no manifest, or if it was
-/// written with other settings than the layout's.
-Manifest read_manifest(const Options& options, const Layout& layout);
+/// written with other settings than the layout's, unless the catalog is of saved ranks.
+Manifest read_manifest(const Options& options, const Catalog& catalog, const Layout& layout);
 
 /// Throws Error (integrity) listing changed, missing and extra tensors; else gives a line for the report.
 /// Entries of ranks that weren't loaded, or that include and exclude leave out, are not missed.
