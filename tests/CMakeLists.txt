@@ -27,3 +27,4 @@ foreach(device cpu cuda rocm)
 endforeach()
 
 add_subdirectory(simulation)
+add_subdirectory(fuzz)
