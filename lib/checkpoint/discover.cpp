@@ -1,5 +1,7 @@
 #include "checkpoint/discover.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <set>
@@ -68,8 +70,10 @@ std::vector<FileSet> pipeline_sets(const Folder& root, const std::string& varian
   std::vector<std::string> unlisted;
   std::vector<std::string> without_variant;
   for (const std::string& name : root.names()) {
-    if (!is_folder(path_in(root.path(), name))) continue;
-    const Folder component(path_in(root.path(), name), variant);
+    const std::string path = path_in(root.path(), name);
+    // A volume's lost+found is closed to ordinary users.
+    if (!is_folder(path) || (!absent.contains(name) && ::access(path.c_str(), R_OK) != 0)) continue;
+    const Folder component(path, variant);
     if (!component.has_weights()) continue;
     if (absent.erase(name) == 0 && lists_models) {
       unlisted.push_back(name);

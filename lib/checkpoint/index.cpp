@@ -27,8 +27,10 @@ std::shared_ptr<simdjson::dom::document> parse_index_json(std::string text, cons
   if (error == simdjson::MEMALLOC) throw std::bad_alloc();
   if (!trim(text).starts_with('{')) refuse_impostor(path, text);
   parse_json(std::move(text), path, Failure::checkpoint);  // for its message, which has the line
-  fail(Failure::checkpoint, "{} is not valid JSON ({}). Mend it, or download it again.", printable(path),
-       simdjson::error_message(error));
+  fail(
+      Failure::checkpoint,
+      "{} is not valid JSON: it has NaN, Infinity or a number beyond 64 bits. Mend it, or download it again.",
+      printable(path));
 }
 
 }  // namespace

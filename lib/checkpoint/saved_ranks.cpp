@@ -105,7 +105,18 @@ std::optional<unsigned> own_rank(const std::string& any_file, const Options& opt
 struct PartsFound {
   std::set<unsigned> present;
   unsigned expected = 0;
+  std::size_t tensors = 0;
 };
+
+/// vLLM doesn't record the number of parts, but gives every rank the same names.
+void expect_parts_of_fullest_rank(std::map<unsigned, PartsFound>& found) {
+  const auto fullest =
+      std::ranges::max_element(found, {}, [](const auto& rank) { return rank.second.tensors; });
+  for (auto& [rank, parts] : found) {
+    if (parts.tensors < fullest->second.tensors)
+      parts.expected = std::max(parts.expected, fullest->second.expected);
+  }
+}
 
 void check_complete(const std::map<unsigned, PartsFound>& found, unsigned first_rank, unsigned end_rank,
                     const Catalog& catalog) {
@@ -183,9 +194,11 @@ void SavedRanks::check(std::vector<Header>& headers, Catalog& catalog) const {
     if (i > 0 && !same_save(previous, stamp)) refuse_mixture(wanted_[i - 1], wanted_[i]);
     found[place.rank].present.insert(place.part);
     found[place.rank].expected = stamp ? stamp->parts : place.part + 1;
+    found[place.rank].tensors += headers[i].tensors.size();
     for (SourceTensor& tensor : headers[i].tensors) tensor.rank = place.rank;
     previous = std::move(stamp);
   }
+  if (!previous) expect_parts_of_fullest_rank(found);
 
   // With a process a rank, nobody reads every file. If each compares its own with the first of the others,
   // one of them notices any mixture.

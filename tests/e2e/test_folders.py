@@ -96,6 +96,7 @@ def test_an_index_cannot_lead_out_of_its_folder(fst, tmp_path):
     [
         ("", "is empty"),
         ('{"weight_map": {\n"a": "x"\n"b": "x"}}', "near line 3"),
+        ('{"metadata": {"total_size": NaN}}', "it has NaN"),
         ('{"error": "Entry not found"}', "no weight_map"),
         ('{"weight_map": {"a": 1}}', "'a' is not a file name"),
         ('{"weight_map": {"a": ".x/y"}}', "is hidden"),
@@ -103,7 +104,7 @@ def test_an_index_cannot_lead_out_of_its_folder(fst, tmp_path):
         ('{"a":' * 99 + "1" + "}" * 99, "limit of 64"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_broken_index(fst, tmp_path, text, cause):
     (tmp_path / INDEX).write_text(text)

@@ -60,10 +60,11 @@ def test_everything_missing_is_listed_at_once(fst, tmp_path):
     )
 
 
-def test_a_gap_in_vllms_parts(fst, tmp_path):
-    files = write_ranks(tmp_path, [0, 1])
+def test_missing_parts_of_vllms_ranks(fst, tmp_path):
+    files = write_ranks(tmp_path, [0, 1, 2])
+    files[0, 1].unlink()
     files[1, 0].unlink()
-    assert files[1, 0].name in fst.error(3, tmp_path)
+    assert_mentions(fst.error(3, tmp_path), files[0, 1].name, files[1, 0].name)
 
 
 @pytest.mark.parametrize(
