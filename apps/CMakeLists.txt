@@ -7,4 +7,4 @@ add_executable(fst-load fst-load/main.cpp)
 target_link_libraries(fst-load PRIVATE fst_command)
 
 include(fst-bench/Build.cmake OPTIONAL)
-include(python/Build.cmake OPTIONAL)
+include(python/Build.cmake)

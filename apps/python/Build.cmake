@@ -1,0 +1,31 @@
+option(FST_PYTHON "Build the Python module, into python/ of the build tree" OFF)
+if(NOT FST_PYTHON)
+  return()
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED PATHS ${nanobind_folder} NO_DEFAULT_PATH)
+
+set(package ${PROJECT_BINARY_DIR}/python/fstload)
+nanobind_add_module(fst_python NB_SUPPRESS_WARNINGS python/module.cpp python/dlpack.cpp)
+target_link_libraries(fst_python PRIVATE fst fst_internal)
+set_target_properties(fst_python PROPERTIES
+  OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/lib/fst")
+# nanobind's own sources are not ours to unite or to warn about.
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF COMPILE_WARNING_AS_ERROR OFF)
+target_compile_options(nanobind-static PRIVATE -w)
+
+# Links give the build tree's package the shape that it has in a wheel.
+file(GLOB package_files CONFIGURE_DEPENDS python/fstload/*.py* python/fstload/py.typed)
+file(MAKE_DIRECTORY ${package})
+foreach(path IN LISTS package_files CMAKE_RUNTIME_OUTPUT_DIRECTORY)
+  cmake_path(GET path FILENAME name)
+  file(CREATE_LINK ${path} ${package}/${name} SYMBOLIC)
+endforeach()
+
+install(TARGETS fst_python LIBRARY DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)
+file(GLOB nanobind_licence ${nanobind_folder}/../../nanobind-*.dist-info/licenses/LICENSE)
+install(FILES ${nanobind_licence} DESTINATION share/doc/fst/licenses RENAME nanobind
+  COMPONENT python EXCLUDE_FROM_ALL)
