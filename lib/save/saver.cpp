@@ -56,7 +56,7 @@ class ShardSaver final : public Saver {
         layout_(layout),
         options_(options),
         target_(resolve_target(options.save)),
-        set_(catalog, layout, part_bytes),
+        set_(catalog, layout, options, part_bytes),
         model_files_(read_model_files(catalog, layout, options)),
         linear_crcs_(layout.outputs.size()) {
     refuse_input_folder();

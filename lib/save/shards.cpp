@@ -39,9 +39,11 @@ std::string inherited_metadata(const Catalog& catalog, std::string_view key) {
   return catalog.saved_tp != 0 && !catalog.files.empty() ? shard_metadata(catalog.files[0].path, key) : "";
 }
 
-std::string settings_text(const Catalog& catalog, const Layout& layout) {
+std::string settings_text(const Catalog& catalog, const Layout& layout, const Options& options) {
   std::vector<std::string> words;
   for (const auto& [name, value] : layout.settings) words.push_back(fmt::format("{}={}", name, value));
+  for (const std::string& pattern : options.include) words.push_back("include=" + pattern);
+  for (const std::string& pattern : options.exclude) words.push_back("exclude=" + pattern);
   const std::string earlier = inherited_metadata(catalog, "fst.settings");
   return earlier + (earlier.empty() || words.empty() ? "" : "; ") + join(words, " ");
 }
@@ -106,9 +108,10 @@ std::string shard_metadata(const std::string& path, std::string_view key) {
   }
 }
 
-ShardSet::ShardSet(const Catalog& catalog, const Layout& layout, std::uint64_t part_bytes)
+ShardSet::ShardSet(const Catalog& catalog, const Layout& layout, const Options& options,
+                   std::uint64_t part_bytes)
     : layout_(layout),
-      settings_(settings_text(catalog, layout)),
+      settings_(settings_text(catalog, layout, options)),
       shards_(fill_shards(layout, part_bytes)),
       places_(layout.outputs.size()) {
   id_ = set_id(catalog, layout.tp, settings_);

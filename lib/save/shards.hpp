@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "checkpoint/catalog.hpp"
+#include "fst/options.hpp"
 #include "plan/layout.hpp"
 
 namespace fst {
@@ -34,7 +35,7 @@ std::string shard_metadata(const std::string& path, std::string_view key);
 class ShardSet {
  public:
   /// A shard holds at most `part_bytes` of data, or one larger tensor. The layout must outlive the set.
-  ShardSet(const Catalog& catalog, const Layout& layout, std::uint64_t part_bytes);
+  ShardSet(const Catalog& catalog, const Layout& layout, const Options& options, std::uint64_t part_bytes);
 
   /// Equal in all processes that save ranks of the same source with the same settings.
   [[nodiscard]] const std::string& id() const { return id_; }

@@ -324,10 +324,11 @@ def test_ranks_saved_by_separate_processes_equal_one_save(fst, model, tmp_path, 
     save_each_rank(2, "--force")
 
 
-def test_ranks_of_different_saves_do_not_mix_unnoticed(fst, model, out):
+@pytest.mark.parametrize("difference", [("--layout", "vllm"), ("--exclude", "odd")], ids=str)
+def test_ranks_of_different_saves_do_not_mix_unnoticed(fst, model, out, difference):
     fst.report(model, "--tp", 2, "--rank", 0, "--save", out)
     assert "rank 1" in fst.error(3, out)
-    other = (model, "--tp", 2, "--rank", 1, "--layout", "vllm", "--save", out)
+    other = (model, "--tp", 2, "--rank", 1, *difference, "--save", out)
     assert "--force" in fst.error(2, *other)
     fst.report(*other, "--force")
     fst.error(3, out)

@@ -188,7 +188,7 @@ TEST_CASE("long names start a new part before a header nears the format's limit"
   Layout layout;
   layout.ranks = {0};
   layout.outputs.assign(2, {.name = name, .bytes = 1});
-  CHECK(ShardSet({}, layout, GiB).shards().size() == 2);
+  CHECK(ShardSet({}, layout, {}, GiB).shards().size() == 2);
 }
 
 }  // namespace fst::test
