@@ -1,0 +1,129 @@
+"""scripts/race.py on the CPU: that it measures and checks, never how fast anything is."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import ml_dtypes
+import numpy as np
+import pytest
+from harness import BIN, write_safetensors
+
+RACE = Path(__file__).parents[2] / "scripts" / "race.py"
+SHAPES = {
+    "model.embed_tokens.weight": (100, 64),  # padded to 128 rows, so that the last ranks hold zeros
+    "model.layers.0.self_attn.k_proj.weight": (16, 64),  # two heads for eight ranks
+    "model.layers.0.mlp.down_proj.weight": (64, 128),
+    "model.norm.weight": (63,),
+}
+# Stands in for a peer that returns every tensor with the right name, type and shape, and no data.
+BLANK_PEER = """
+import contextlib, torch, safetensors.torch
+
+@contextlib.contextmanager
+def safe_open(files, *args, **kwargs):
+    class File:
+        def tensors(self):
+            for file in files:
+                for name, tensor in safetensors.torch.load_file(file).items():
+                    yield name, torch.zeros_like(tensor)
+    yield File()
+"""
+
+
+def race(*args, **environment):
+    command = [sys.executable, RACE, "--device", "cpu", "--fst-load", BIN / "fst-load", *args]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, env=os.environ | environment)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("race") / "a<b|c", np.random.default_rng(0)
+    for number, (name, shape) in enumerate(SHAPES.items()):
+        data = rng.normal(size=shape).astype(ml_dtypes.bfloat16).tobytes()
+        write_safetensors(folder / f"part-{number}.safetensors", {name: ("BF16", shape, data)})
+    config = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def raced(model):
+    """The finished process, the file of results, and {case: its results}."""
+    peers, output = model.parent / "peers", model.parent / "race.json"
+    peers.mkdir()
+    (peers / "instanttensor.py").write_text(BLANK_PEER)
+    (peers / "fastsafetensors.py").write_text("raise ImportError('no such library here')")
+    done = race(
+        *(model, "--output", output, "--runs", "1", "--small-mb", "0.02", "--tmpfs", model.parent),
+        *("--cases", "warm:2,tmpfs,cold,half,tp8,rank,cast,small,process"),
+        *("--contestants", "fst-load,safetensors,instanttensor,fastsafetensors"),
+        PYTHONPATH=str(peers),
+    )
+    assert done.returncode == 0, done.stderr
+    return done, output, {case["case"]: case for case in json.loads(output.read_text())["cases"]}
+
+
+def entrants(raced, case):
+    return {entrant["name"]: entrant for entrant in raced[2][case]["entrants"]}
+
+
+@pytest.mark.parametrize("case", ["warm", "tmpfs", "rank", "cast", "small", "process"])
+def test_both_loaders_match_the_reference(raced, case):
+    ours, theirs = (entrants(raced, case)[name] for name in ("fst-load", "safetensors"))
+    for entrant in (ours, theirs):
+        assert not entrant["failure"]
+        assert [sample["cached_before"] for sample in entrant["samples"]] == [1] * (
+            2 if case == "warm" else 1
+        )
+    assert ours["bytes"] == theirs["bytes"] > 0
+
+
+def test_all_ranks_are_checked_and_counted(raced):
+    sharded, whole = (entrants(raced, "tp8")[name] for name in ("fst-load", "TP1"))
+    assert sharded["samples"] and whole["samples"]
+    assert whole["bytes"] == 2 * (100 * 64 + 16 * 64 + 64 * 128 + 63)
+    assert sharded["bytes"] == 2 * (128 * 64 + 4 * 16 * 64 + 64 * 128 + 8 * 63)
+
+
+def test_the_cache_is_emptied(raced):
+    if reason := raced[2]["cold"]["skipped"]:
+        assert "stays cached" in reason
+        pytest.skip(reason)
+    assert entrants(raced, "cold")["fst-load"]["samples"][0]["cached_before"] == 0
+    assert 0.4 < entrants(raced, "half")["cold half alone"]["samples"][0]["cached_before"] < 0.6
+
+
+def test_settings_are_sought_once(raced):
+    first, later = (entrants(raced, case)["safetensors"] for case in ("warm", "cast"))
+    assert len(first["trials"]) > 1
+    assert first["settings"] == min(first["trials"], key=lambda trial: trial["load_s"])["settings"]
+    assert [trial["settings"] for trial in later["trials"]] == [first["settings"]]
+
+
+def test_peers_that_fail_are_listed_and_not_timed(raced):
+    assert "fastsafetensors did not finish: ImportError: no such library here" in raced[0].stdout
+    assert "instanttensor did not finish: wrong result" in raced[0].stdout
+    assert entrants(raced, "warm")["instanttensor"]["samples"] == []
+
+
+def test_saved_results_render_alike(raced, tmp_path):
+    done = race("--render", raced[1], raced[1], "--chart", tmp_path / "race.svg")
+    assert done.stdout == raced[0].stdout
+    assert "| warm | a&lt;b\\|c | safetensors | 2 |" in done.stdout
+    assert "warm: a<b|c" in ElementTree.parse(tmp_path / "race.svg").getroot().itertext()
+
+
+def test_bad_input_is_refused(model, tmp_path):
+    (tmp_path / "new.json").write_text('{"schema": 2}')
+    for args, message in [
+        ((model, "--cases", "tepid"), "there is no case 'tepid'"),
+        ((tmp_path,), "is not a folder with .safetensors files"),
+        (("--render", model / "config.json"), "does not hold the results of a race"),
+        (("--render", tmp_path / "new.json"), "use a newer one"),
+    ]:
+        done = race(*args)
+        assert (done.returncode, message in done.stderr) == (2, True), done.stderr
