@@ -26,9 +26,7 @@ class Queue {
   virtual void run(std::span<const Op> ops) = 0;
   virtual void checksum(std::span<const Region> regions) = 0;
 
-  /// Moves a fence, which any small number names, to the end of the work queued so far.
-  virtual void mark(unsigned fence) = 0;
-  virtual void wait(unsigned fence) = 0;
+  /// Waits for all that was queued.
   virtual void finish() = 0;
 };
 

@@ -1,6 +1,6 @@
 // The CUDA and the HIP back end: this one source is built once for each.
 #include <array>
-#include <cstdlib>
+
 #include <string>
 
 #include "backends/backend.hpp"
@@ -47,7 +47,7 @@ class GpuQueue final : public Queue {
   ~GpuQueue() override {
     release_on(index_, [&] {
       static_cast<void>(GPU(StreamSynchronize)(stream_));
-      for (GPU(Event_t) event : fences_) static_cast<void>(GPU(EventDestroy)(event));
+
       return GPU(StreamDestroy)(stream_);
     });
   }
@@ -75,24 +75,6 @@ class GpuQueue final : public Queue {
           "launch the checksum kernel");
   }
 
-  void mark(unsigned fence) override {
-    const OnDevice on(index_);
-    while (fences_.size() <= fence) {
-      GPU(Event_t) event = nullptr;
-      check(GPU(EventCreateWithFlags)(
-                &event, GPU(EventDisableTiming) | (getenv("X_BLOCK") ? GPU(EventBlockingSync) : 0)),
-            "create an event");
-      fences_.push_back(event);
-    }
-    check(GPU(EventRecord)(fences_[fence], stream_), "record an event");
-  }
-
-  void wait(unsigned fence) override {
-    if (fence >= fences_.size()) return;
-    const OnDevice on(index_);
-    check(GPU(EventSynchronize)(fences_[fence]), "finish a copy");
-  }
-
   void finish() override {
     const OnDevice on(index_);
     check(GPU(StreamSynchronize)(stream_), "finish its work");
@@ -102,7 +84,6 @@ class GpuQueue final : public Queue {
   int index_;
   std::shared_ptr<const std::byte> powers_;
   GPU(Stream_t) stream_ = nullptr;
-  std::vector<GPU(Event_t)> fences_;
 };
 
 class GpuDevice final : public Device {

@@ -30,8 +30,6 @@ class HostQueue final : public Queue {
   void checksum(std::span<const Region> regions) override {
     for (const Region& region : regions) std::atomic_ref(*region.sum) ^= crc_term(region);
   }
-  void mark(unsigned /*fence*/) override {}
-  void wait(unsigned /*fence*/) override {}
   void finish() override {}
 };
 

@@ -58,6 +58,57 @@ Io choose_engine(PlanState& plan, FileTable& files, bool cold) {
   return Io::pread;
 }
 
+void size_buffers(PlanState& plan, Io io, bool cold) {
+  const Options& options = plan.options;
+  PipelineSettings& settings = plan.settings;
+  const bool on_host = plan.devices.front().id.kind == DeviceKind::cpu;
+  const bool several = plan.devices.size() > 1;
+  const auto X = [](const char* n, std::uint64_t d) {
+    return parse_unsigned(environment(n).value_or("")).value_or(d);
+  };
+
+  // A warm load is bound by CPU copies, of which 16 fill one GPU's bus. A cold one is bound by the disk,
+  // which wants many reads in flight: from more threads, where each can have only one.
+  constexpr unsigned threads_for_a_bus = 16;
+  constexpr unsigned reads_for_a_disk = 32;
+  unsigned threads = std::min(usable_cpus(), several ? 2 * threads_for_a_bus : threads_for_a_bus);
+  if (io == Io::gds || (cold && io == Io::pread)) threads = std::max(threads, reads_for_a_disk / 2);
+  settings.threads = options.threads != 0 ? options.threads : threads;
+  const bool deep = cold && io == Io::uring;
+  settings.depth = options.queue_depth != 0 ? options.queue_depth
+                                            : (deep ? divide_up(2 * reads_for_a_disk, settings.threads) : 1);
+
+  // A read should fit a core's L2 cache, for the CRC. A copy costs about 3 microseconds beyond its bytes, so
+  // it takes 8 MiB to reach 98% of PCIe 5. And all slots together should fit the L3 cache, and be quick to
+  // pin.
+  settings.chunk_bytes = options.chunk_size != 0 ? options.chunk_size : MiB;
+  std::uint64_t window =
+      on_host ? settings.chunk_bytes
+              : std::clamp(X("X_WIN", 8) * MiB, settings.chunk_bytes, 16 * settings.chunk_bytes);
+  const std::uint64_t in_flight =
+      std::uint64_t{settings.threads} * (io == Io::gds ? window : settings.depth * settings.chunk_bytes);
+  const auto slots_for = [&](std::uint64_t bytes) {
+    return X("X_SLOTS", divide_up(in_flight, bytes) + (on_host ? 0 : (several ? 8 : 4)));
+  };
+  // A slot may need as much again for gathering, and when streaming four times as much for its results.
+  const std::uint64_t room =
+      (plan.layout.ranks.size() < plan.layout.tp || several ? 2 : 1) + (options.stream ? 4 : 0);
+  const auto fits = [&](std::uint64_t bytes) {
+    return slots_for(bytes) * room * (bytes + (256 * KiB)) <= memory_beyond_tensors - (32 * MiB);
+  };
+  while (window >= 2 * settings.chunk_bytes && !fits(window))
+    window = round_down(window / 2, settings.chunk_bytes);
+  settings.slots = slots_for(window);
+  while (options.queue_depth == 0 && settings.slots > settings.threads &&
+         settings.slots * room * window > memory_beyond_tensors - (32 * MiB))
+    --settings.slots;
+
+  plan.limits.window_bytes = window;
+  plan.limits.hold_window_bytes = on_host || options.stream ? window : 256 * MiB;
+  const std::uint64_t spoken_for = (settings.slots * window * (options.stream ? 2 : 1)) + (8 * MiB);
+  plan.limits.hold_slack_bytes = memory_beyond_tensors - std::min(memory_beyond_tensors, spoken_for);
+}
+
 }  // namespace
 
 void tune(PlanState& plan) {
@@ -67,26 +118,7 @@ void tune(PlanState& plan) {
   const bool cold = options.direct == Direct::on || files.looks_cold();
   const Io io = choose_engine(plan, files, cold);
 
-  // A warm load is bound by CPU copies, of which 16 fill one GPU's bus. A cold one is bound by the disk,
-  // which wants many reads in flight: from more threads, where each can have only one.
-  constexpr unsigned threads_for_a_bus = 16;
-  constexpr unsigned reads_for_a_disk = 32;
-  const bool several = plan.devices.size() > 1;
-  unsigned threads = std::min(usable_cpus(), several ? 2 * threads_for_a_bus : threads_for_a_bus);
-  if (io == Io::gds || (cold && io == Io::pread)) threads = std::max(threads, reads_for_a_disk / 2);
-  settings.threads = options.threads != 0 ? options.threads : threads;
-  const unsigned depth = cold && io == Io::uring ? divide_up(reads_for_a_disk, settings.threads) : 0;
-  settings.depth = options.queue_depth != 0 ? options.queue_depth : std::max(3U, depth);
-
-  // A slot may have as much again for gathering, and a streaming worker up to four chunks for its results.
-  const std::uint64_t slots = 2ULL * settings.threads * settings.depth;
-  const std::uint64_t results = options.stream ? 4ULL * settings.threads : 0;
-  std::uint64_t chunk = 2 * MiB;
-  while (chunk > 256 * KiB && (slots + results) * (chunk + (2 * read_alignment)) > memory_beyond_tensors)
-    chunk /= 2;
-  plan.limits.chunk_bytes = options.chunk_size != 0 ? options.chunk_size : chunk;
-  const std::uint64_t spoken_for = ((settings.threads + results) * plan.limits.chunk_bytes) + (16 * MiB);
-  plan.limits.hold_slack_bytes = memory_beyond_tensors - std::min(memory_beyond_tensors, spoken_for);
+  size_buffers(plan, io, cold);
 
   settings.direct = io == Io::mmap ? Direct::off : options.direct;
   settings.checksums = options.verify != Verify::off;
@@ -97,7 +129,7 @@ void tune(PlanState& plan) {
 
   plan.report.io = io;
   plan.report.direct = options.direct;
-  plan.report.chunk_size = plan.limits.chunk_bytes;
+  plan.report.chunk_size = settings.chunk_bytes;
   if (io == Io::gds) plan.report.gds_native = settings.gds->is_native();
 }
 

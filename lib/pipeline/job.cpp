@@ -16,21 +16,6 @@ std::optional<DType> floating_type(DType type) {
 
 }  // namespace
 
-void Watermark::complete(std::uint32_t step) {
-  const std::lock_guard lock(mutex_);
-  done_[step] = true;
-  if (step != level_) return;
-  const double now = clock_.seconds();
-  while (step < done_.size() && done_[step]) seconds_[++step] = now;
-  level_ = step;
-  risen_.notify_all();
-}
-
-void Watermark::wait_for(std::uint32_t level, const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
-  risen_.wait(lock, stop, [&] { return level_ >= level; });
-}
-
 void Inspection::add(std::uint32_t output, const Extent& unpadded, const std::byte* data, std::uint64_t pitch,
                      bool checksum) {
   const Output& tensor = job_.layout.outputs[output];

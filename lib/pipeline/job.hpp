@@ -2,43 +2,20 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
-#include <mutex>
-#include <stop_token>
+#include <functional>
 #include <vector>
 
 #include "io/open_file.hpp"
 #include "pipeline/pipeline.hpp"
-#include "schedule/geometry.hpp"
-#include "sys/stopwatch.hpp"
+#include "pipeline/slot_pool.hpp"
+#include "schedule/pieces.hpp"
 
 namespace fst {
 
-/// How many of the first steps are complete. Steps finish in any order.
-class Watermark {
- public:
-  explicit Watermark(std::size_t steps) : done_(steps), seconds_(steps + 1) {}
-
-  void complete(std::uint32_t step);
-  [[nodiscard]] std::uint32_t level() const { return level_; }
-  void wait_for(std::uint32_t level, const std::stop_token& stop);
-
-  /// When a level was reached. Ask only once the workers have ended.
-  [[nodiscard]] double seconds_at(std::uint32_t level) const { return seconds_[level]; }
-
- private:
-  Stopwatch clock_;
-  std::mutex mutex_;
-  std::condition_variable_any risen_;
-  std::vector<bool> done_;
-  std::vector<double> seconds_;
-  std::atomic<std::uint32_t> level_ = 0;
-};
-
 /// A device's memory beyond the tensors. See WorkspaceMap for the sizes.
 struct Workspace {
-  std::byte* lanes = nullptr;  ///< each worker's staging buffer and, when streaming, its output buffer
+  std::byte* lanes = nullptr;  ///< each slot's staging buffer and, when streaming, its output buffer
   Tally* tallies = nullptr;
   std::uint32_t* arrivals = nullptr;  ///< by step: the CRC of the bytes as they arrived
   std::byte* scratch = nullptr;
@@ -53,11 +30,10 @@ struct Job {
   const WorkspaceMap map;
   FileTable& files;
   Sink* sink;
+  SlotPool& pool;
+  std::function<void()> pin_slots;    ///< does its work once
   std::vector<std::byte*> arenas;     ///< by rank; empty when streaming
   std::vector<Workspace> workspaces;  ///< by device
-
-  Watermark watermark{schedule.steps.size()};
-  std::atomic<std::uint32_t> next_step = 0;
 
   // Linear parts of the CRCs of what was read.
   using Sums = std::vector<std::atomic<std::uint32_t>>;
@@ -66,18 +42,35 @@ struct Job {
   std::vector<std::uint32_t> expected_arrivals =
       std::vector<std::uint32_t>(schedule.steps.size() * devices.size());
 
-  std::atomic<std::uint64_t> bytes_done = 0;
   std::atomic<std::uint64_t> bytes_read = 0;
   std::atomic<std::uint64_t> bytes_read_direct = 0;
   std::atomic<std::uint64_t> bytes_sent = 0;
   std::atomic<bool> direct_refused = false;
   std::atomic<bool> had_one_copy = false;  ///< some bytes had nothing to be compared with
 
-  [[nodiscard]] bool on_host() const { return devices.front()->is_host(); }
+  [[nodiscard]] bool is_host() const { return devices.front()->is_host(); }
 
   /// On a GPU, a resident tensor is inspected whole once it is complete. Elsewhere each piece is, as it is
   /// written: it is still in the CPU's cache, or is about to be overwritten.
-  [[nodiscard]] bool inspects_pieces() const { return settings.stream || on_host(); }
+  [[nodiscard]] bool inspects_pieces() const { return settings.stream || is_host(); }
+
+  /// Whether readers sum the whole window, because all of it is sent and checked as it arrives.
+  [[nodiscard]] bool sums_window(const Step& step) const {
+    return step.converts && !is_host() && map.pack_bytes == 0;
+  }
+
+  [[nodiscard]] bool is_copied(const Piece& piece) const {
+    return piece.output && schedule.spots[*piece.output].copied;
+  }
+
+  /// Whether the place that a piece was read or uploaded to serves as its destination.
+  [[nodiscard]] bool stays_where_read(const Slot& slot, const Piece& piece) const {
+    return slot.in_place || (settings.stream && is_copied(piece) && piece.source.contiguous());
+  }
+
+  [[nodiscard]] std::byte* on_host(const Slot& slot, std::uint64_t file_offset) const {
+    return slot.data + (file_offset - schedule.steps[slot.step].begin);
+  }
 
   [[nodiscard]] std::byte* memory_of(std::uint32_t output) const {
     return arenas[schedule.spots[output].arena] + schedule.spots[output].offset;

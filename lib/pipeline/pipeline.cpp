@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <mutex>
 #include <numeric>
 
+#include "backends/host/host_backend.hpp"
 #include "pipeline/worker.hpp"
 #include "sys/fail.hpp"
 #include "sys/parallel.hpp"
@@ -23,17 +25,6 @@ class Overseer {
  public:
   Overseer(Job& job, std::vector<Queue*> queues)
       : job_(job), queues_(std::move(queues)), inspections_(queues_.size(), Inspection(job)) {}
-  Overseer(const Overseer&) = delete;
-
-  ~Overseer() {
-    for (Queue* queue : queues_) {
-      try {
-        queue->finish();  // before the arenas are freed
-      } catch (const Error&) {
-        continue;  // an earlier error is on its way
-      }
-    }
-  }
 
   /// Zeroes the sums, and whatever no part will write.
   void clear() {
@@ -64,7 +55,7 @@ class Overseer {
       std::iota(order_.begin(), order_.end(), 0);
       std::ranges::stable_sort(order_, {}, [&](std::uint32_t output) { return steps_needed_[output]; });
     }
-    const std::uint32_t level = job_.watermark.level();
+    const std::uint32_t level = job_.pool.steps_complete();
     for (; inspected_ < order_.size() && steps_needed_[order_[inspected_]] <= level; ++inspected_) {
       const std::uint32_t i = order_[inspected_];
       const Output& output = job_.layout.outputs[i];
@@ -96,7 +87,7 @@ class Overseer {
       const Spot& spot = job_.schedule.spots[i];
       loaded.tallies.push_back(tallies[spot.device][spot.tally]);
       double& seconds = loaded.seconds_by_rank[spot.arena];
-      seconds = std::max(seconds, job_.watermark.seconds_at(steps_needed_[i]));
+      seconds = std::max(seconds, job_.pool.seconds_at(steps_needed_[i]));
     }
   }
 
@@ -121,17 +112,21 @@ class Overseer {
 
 WorkspaceMap::WorkspaceMap(const Layout& layout, const Schedule& schedule, const PipelineSettings& settings,
                            bool on_host)
-    : threads(std::min<std::size_t>(settings.threads, schedule.steps.size())),
-      depth(std::min<std::size_t>(settings.depth, divide_up(schedule.steps.size(), std::max(threads, 1U)))),
-      slot_bytes(settings.gds != nullptr ? 0 : schedule.largest_read),
+    : slots(std::min<std::size_t>(settings.slots, schedule.steps.size())),
+      // On the host a step is one read, which may then land in the tensors themselves.
+      read_bytes(settings.gds != nullptr ? 0 : (on_host ? schedule.largest_read : settings.chunk_bytes)),
+      window_bytes(settings.gds != nullptr ? 0 : schedule.largest_read),
       staging_bytes(on_host ? 0 : schedule.largest_read),
       output_bytes(settings.stream ? round_up(schedule.largest_piece, read_alignment) : 0),
-      download_bytes(settings.saves && !on_host ? output_bytes : 0),
       tally_bytes(round_up(std::ranges::max(schedule.tally_counts) * sizeof(Tally), tensor_alignment)),
       arrival_bytes(round_up(schedule.steps.size() * sizeof(std::uint32_t), tensor_alignment)),
       scratch_bytes(schedule.scratch_bytes) {
   const bool a_device_keeps_all = schedule.tally_counts.size() == 1 && layout.ranks.size() == layout.tp;
-  if (!on_host && !a_device_keeps_all) pack_bytes = slot_bytes;
+  if (!on_host && !a_device_keeps_all) pack_bytes = window_bytes;
+  if (!on_host && settings.saves) download_bytes = output_bytes;
+  const std::uint64_t reads = slots * (read_bytes == 0 ? 1 : divide_up(window_bytes, read_bytes));
+  threads = std::min<std::uint64_t>(settings.threads, reads);
+  depth = std::min<std::uint64_t>(settings.depth, reads);
 }
 
 Pipeline::Pipeline(const Catalog& catalog, std::vector<std::shared_ptr<Device>> devices,
@@ -140,10 +135,7 @@ Pipeline::Pipeline(const Catalog& catalog, std::vector<std::shared_ptr<Device>> 
       devices_(std::move(devices)),
       settings_(std::move(settings)),
       files_(catalog.files),
-      device_kits_(devices_.size()),
-      worker_kits_(settings_.threads) {}
-
-Pipeline::~Pipeline() = default;
+      device_kits_(devices_.size()) {}
 
 void Pipeline::check_fit(const Schedule& schedule, const WorkspaceMap& map) const {
   for (const auto& device : devices_) {
@@ -167,6 +159,31 @@ void Pipeline::check_fit(const Schedule& schedule, const WorkspaceMap& map) cons
   }
 }
 
+void Pipeline::equip(const WorkspaceMap& map) {
+  if (slot_memory_bytes_ < map.host_bytes()) {
+    pinned_.reset();
+    slot_memory_ = map_host_memory(map.host_bytes());
+    slot_memory_bytes_ = map.host_bytes();
+  }
+  slots_.resize(std::max<std::size_t>(slots_.size(), map.slots));
+  for (unsigned i = 0; i < slots_.size(); ++i) {
+    Slot& slot = slots_[i];
+    slot.index = i;
+    slot.memory = i < map.slots ? slot_memory_.get() + (i * map.slot_bytes()) : nullptr;
+    slot.gds_buffers.assign(devices_.size(), nullptr);
+    while (slot.queues.size() < devices_.size())
+      slot.queues.push_back(devices_[slot.queues.size()]->make_queue());
+  }
+  for (std::size_t device = 0; device < devices_.size(); ++device) {
+    DeviceKit& kit = device_kits_[device];
+    if (!kit.queue) kit.queue = devices_[device]->make_queue();
+    if (kit.workspace && kit.workspace_bytes >= map.device_bytes()) continue;
+    kit.workspace.reset();
+    kit.workspace_bytes = round_up(map.device_bytes(), MiB);
+    kit.workspace = devices_[device]->allocate(kit.workspace_bytes);
+  }
+}
+
 Loaded Pipeline::run(const Layout& layout, const Schedule& schedule, Sink* sink,
                      const OnProgress& on_progress) {
   Stopwatch x;
@@ -174,52 +191,60 @@ Loaded Pipeline::run(const Layout& layout, const Schedule& schedule, Sink* sink,
   auto T = [&](const char* w) {
     if (x_trace) fprintf(stderr, "[%s %.1f] ", w, x.seconds() * 1e3);
   };
-  Job job{catalog_,  layout,   schedule,
-          settings_, devices_, WorkspaceMap(layout, schedule, settings_, devices_.front()->is_host()),
-          files_,    sink};
-  const WorkspaceMap& map = job.map;
+  const WorkspaceMap map(layout, schedule, settings_, devices_.front()->is_host());
   check_fit(schedule, map);
-  T("fit");
-
+  equip(map);
   Loaded loaded;
   for (std::size_t arena = 0; arena < schedule.arena_bytes.size() && !settings_.stream; ++arena) {
     loaded.arenas.push_back(devices_[schedule.device_of_arena[arena]]->allocate(schedule.arena_bytes[arena]));
-    job.arenas.push_back(loaded.arenas.back().get());
   }
-  T("arenas");
-  std::vector<Queue*> queues;
-  for (std::size_t device = 0; device < devices_.size(); ++device) {
-    DeviceKit& kit = device_kits_[device];
-    if (!kit.queue) kit.queue = devices_[device]->make_queue();
-    if (!kit.workspace || kit.workspace_bytes < map.device_bytes()) {
-      kit.workspace.reset();
-      kit.workspace_bytes = round_up(map.device_bytes(), MiB);
-      kit.workspace = devices_[device]->allocate(kit.workspace_bytes);
+
+  // Pinned only when the first slot is full, since the readers have by then touched most pages in parallel.
+  std::mutex pinning;
+  const auto pin_slots = [&] {
+    const std::lock_guard lock(pinning);
+    if (!pinned_ && slot_memory_) {
+      T("pin");
+      pinned_ = devices_.front()->pin({slot_memory_.get(), slot_memory_bytes_});
+      T("pinned");
     }
-    std::byte* sums = kit.workspace.get() + (map.threads * map.lane_bytes());
+  };
+  SlotPool pool(schedule, std::span(slots_).first(map.slots), map.read_bytes);
+  Job job{catalog_, layout, schedule, settings_, devices_, map, files_, sink, pool, pin_slots};
+  for (const auto& arena : loaded.arenas) job.arenas.push_back(arena.get());
+  std::vector<Queue*> queues;
+  for (const DeviceKit& kit : device_kits_) {
+    std::byte* sums = kit.workspace.get() + (map.slots * map.lane_bytes());
     job.workspaces.push_back({kit.workspace.get(), reinterpret_cast<Tally*>(sums),
                               reinterpret_cast<std::uint32_t*>(sums + map.tally_bytes),
                               sums + map.tally_bytes + map.arrival_bytes});
     queues.push_back(kit.queue.get());
   }
 
-  Overseer overseer(job, std::move(queues));
-  overseer.clear();
-  T("cleared");
   int x_polls = 0;
-  parallel_for(
-      map.threads, map.threads,
-      [&](std::size_t i, const std::stop_token& stop) { run_worker(job, i, worker_kits_[i], stop); },
-      [&] {
-        overseer.inspect_completed();
-        if (x_trace && (++x_polls < 8 || x_polls % 20 == 0))
-          fprintf(stderr, "(%.1f %dM) ", x.seconds() * 1e3, int(job.bytes_done / 1000000));
-        if (on_progress) on_progress({"loading", job.bytes_done, schedule.bytes_to_read});
-      });
-  T("workers");
-  overseer.collect(loaded);
+  try {
+    Overseer overseer(job, std::move(queues));
+    overseer.clear();
+    T("cleared");
+    parallel_for(
+        map.threads, map.threads,
+        [&](std::size_t i, const std::stop_token& stop) { run_worker(job, i, stop); },
+        [&] {
+          overseer.inspect_completed();
+          if (x_trace && (++x_polls < 5 || x_polls % 20 == 0))
+            fprintf(stderr, "(%.1f %dM) ", x.seconds() * 1e3, int(pool.bytes_done() / 1000000));
+          if (on_progress) on_progress({"loading", pool.bytes_done(), schedule.bytes_to_read});
+        });
+    T("workers");
+    overseer.collect(loaded);
+    T("collected");
+  } catch (...) {
+    // Destroying a queue waits for its work, which must end before the arenas are freed.
+    slots_.clear();
+    for (DeviceKit& kit : device_kits_) kit.queue.reset();
+    throw;
+  }
   files_.check_unchanged();
-  T("collected");
   if (on_progress) on_progress({"loading", schedule.bytes_to_read, schedule.bytes_to_read});
 
   loaded.expected_by_output.assign(job.expected_by_output.begin(), job.expected_by_output.end());

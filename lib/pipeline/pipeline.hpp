@@ -11,13 +11,16 @@
 #include "io/gds.hpp"
 #include "io/reader.hpp"
 #include "pipeline/sink.hpp"
+#include "pipeline/slot_pool.hpp"
 #include "schedule/schedule.hpp"
 
 namespace fst {
 
 struct PipelineSettings {
   unsigned threads = 1;
-  unsigned depth = 1;  ///< slots a thread
+  unsigned depth = 1;  ///< reads in flight a thread
+  unsigned slots = 1;
+  std::uint64_t chunk_bytes = MiB;  ///< of one read
   Direct direct = Direct::automatic;
   bool checksums = true;
   bool check_finite = false;
@@ -32,24 +35,30 @@ struct WorkspaceMap {
   WorkspaceMap(const Layout& layout, const Schedule& schedule, const PipelineSettings& settings,
                bool on_host);
 
-  unsigned threads = 0;  ///< no more than there are steps
+  unsigned threads = 0;  ///< these three are no larger than the work needs
   unsigned depth = 0;
-  std::uint64_t slot_bytes = 0;
-  std::uint64_t pack_bytes = 0;      ///< a slot's room for gathering the bytes that one device keeps
-  std::uint64_t staging_bytes = 0;   ///< a worker's, on each device
-  std::uint64_t output_bytes = 0;    ///< a worker's, on each device, when streaming
-  std::uint64_t download_bytes = 0;  ///< a worker's, on the host, when streaming from a GPU to a sink
+  unsigned slots = 0;
+  std::uint64_t read_bytes = 0;  ///< 0 where the host reads nothing
+
+  // Each slot's, on the host.
+  std::uint64_t window_bytes = 0;
+  std::uint64_t pack_bytes = 0;      ///< for gathering the bytes that one device keeps
+  std::uint64_t download_bytes = 0;  ///< for streaming from a GPU to a sink
+
+  // Each slot's, on each device.
+  std::uint64_t staging_bytes = 0;
+  std::uint64_t output_bytes = 0;  ///< for streaming
+
+  // Each device's.
   std::uint64_t tally_bytes = 0;
   std::uint64_t arrival_bytes = 0;
   std::uint64_t scratch_bytes = 0;
 
   [[nodiscard]] std::uint64_t lane_bytes() const { return staging_bytes + output_bytes; }
-  [[nodiscard]] std::uint64_t worker_host_bytes() const {
-    return (depth * (slot_bytes + pack_bytes)) + download_bytes;
-  }
-  [[nodiscard]] std::uint64_t host_bytes() const { return threads * worker_host_bytes(); }
+  [[nodiscard]] std::uint64_t slot_bytes() const { return window_bytes + pack_bytes + download_bytes; }
+  [[nodiscard]] std::uint64_t host_bytes() const { return slots * slot_bytes(); }
   [[nodiscard]] std::uint64_t device_bytes() const {
-    return (threads * lane_bytes()) + tally_bytes + arrival_bytes + scratch_bytes;
+    return (slots * lane_bytes()) + tally_bytes + arrival_bytes + scratch_bytes;
   }
 };
 
@@ -71,13 +80,10 @@ struct Loaded {
   std::uint64_t staging_device_bytes = 0;
 };
 
-struct WorkerKit;
-
 /// Keeps its pinned memory and queues from one run to the next.
 class Pipeline {
  public:
   Pipeline(const Catalog& catalog, std::vector<std::shared_ptr<Device>> devices, PipelineSettings settings);
-  ~Pipeline();
 
   /// Refuses what won't fit before reading anything. `sink` is for streaming with PipelineSettings::saves.
   Loaded run(const Layout& layout, const Schedule& schedule, Sink* sink, const OnProgress& on_progress);
@@ -90,13 +96,17 @@ class Pipeline {
   };
 
   void check_fit(const Schedule& schedule, const WorkspaceMap& map) const;
+  void equip(const WorkspaceMap& map);
 
   const Catalog& catalog_;
   std::vector<std::shared_ptr<Device>> devices_;
   PipelineSettings settings_;
   FileTable files_;
   std::vector<DeviceKit> device_kits_;
-  std::vector<WorkerKit> worker_kits_;
+  std::shared_ptr<std::byte> slot_memory_;
+  std::uint64_t slot_memory_bytes_ = 0;
+  std::shared_ptr<void> pinned_;
+  std::vector<Slot> slots_;
 };
 
 }  // namespace fst

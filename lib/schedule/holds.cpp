@@ -80,10 +80,10 @@ class HoldRing {
   void convert_next() {
     Weight& weight = weights_[converted_++];
     const SourceTensor& source = catalog_.tensors[schedule_.sources[weight.position]];
-    const std::uint64_t window = 2 * limits_.chunk_bytes;
+    const std::uint64_t window = limits_.hold_window_bytes;
     for (std::uint64_t at = 0; at < source.bytes; at += window) {
       steps_.push_back({source.file, source.offset + at, source.offset + std::min(source.bytes, at + window),
-                        weight.position, 1, weight.read_after, true});
+                        weight.position, 1, weight.read_after, true, true});
     }
     weight.converted_after = count();
   }

@@ -55,6 +55,15 @@ class PieceCutter {
     }
   }
 
+  void cut_copies_of(std::uint32_t index) {
+    const SourceTensor& source = catalog_.tensors[index];
+    if (source.offset >= step_.end || source.offset + source.bytes <= step_.begin) return;
+    for (const std::uint32_t part_index : schedule_.parts_from(index)) {
+      const Part& part = layout_.parts[part_index];
+      if (schedule_.spots[part.output].copied) cut_part(part, nullptr);
+    }
+  }
+
  private:
   void fill_hold(std::uint32_t index, const Hold& hold) {
     const SourceTensor& source = catalog_.tensors[index];
@@ -102,6 +111,7 @@ class PieceCutter {
                        .grid = part.grid,
                        .matrix_cols = narrow(last_dimension(source.shape))},
                 .device = schedule_.spots[part.output].device,
+                .rank = output.rank,
                 .output = part.output};
     if (peaks != nullptr) piece.scales = peaks->peaks_offset;
     if (part.conversion == Conversion::dequantize) {
@@ -167,6 +177,16 @@ void cut_pieces(const Catalog& catalog, const Layout& layout, const Schedule& sc
   PieceCutter cutter(catalog, layout, schedule, step, pieces);
   for (const std::uint32_t source : schedule.sources_of(step)) cutter.cut_source(source);
   std::ranges::sort(pieces, {}, [](const Piece& piece) { return std::tie(piece.device, piece.source); });
+}
+
+void cut_copies(const Catalog& catalog, const Layout& layout, const Schedule& schedule, Step step,
+                std::uint64_t begin, std::uint64_t end, std::vector<Piece>& pieces) {
+  pieces.clear();
+  step.begin = begin;
+  step.end = end;
+  PieceCutter cutter(catalog, layout, schedule, step, pieces);
+  for (const std::uint32_t source : schedule.sources_of(step)) cutter.cut_copies_of(source);
+  std::ranges::sort(pieces, {}, &Piece::source);
 }
 
 }  // namespace fst

@@ -15,6 +15,7 @@ namespace fst {
 struct Piece {
   Op op;
   unsigned device = 0;
+  unsigned rank = 0;
   Extent source;                        ///< the bytes of the file that the op reads
   std::uint64_t lead = 0;               ///< from source.offset to the op's element (0, 0)
   std::optional<std::uint32_t> output;  ///< absent for work on a hold
@@ -25,5 +26,10 @@ struct Piece {
 /// Replaces `pieces` with the step's, ordered by device and then by source.
 void cut_pieces(const Catalog& catalog, const Layout& layout, const Schedule& schedule, const Step& step,
                 std::vector<Piece>& pieces);
+
+/// The same for any part of the step's window, but only the pieces of Spot::copied outputs, ordered by
+/// source.
+void cut_copies(const Catalog& catalog, const Layout& layout, const Schedule& schedule, Step step,
+                std::uint64_t begin, std::uint64_t end, std::vector<Piece>& pieces);
 
 }  // namespace fst

@@ -44,8 +44,8 @@ void index_parts(const Catalog& catalog, const Layout& layout, Schedule& schedul
 /// Turns the needed ranges of sources, given in file order, into steps.
 class WindowCutter {
  public:
-  WindowCutter(const Catalog& catalog, const Layout& layout, std::uint64_t chunk_bytes, Schedule& schedule)
-      : catalog_(catalog), layout_(layout), chunk_bytes_(chunk_bytes), schedule_(schedule) {}
+  WindowCutter(const Catalog& catalog, const Layout& layout, std::uint64_t window_bytes, Schedule& schedule)
+      : catalog_(catalog), layout_(layout), window_bytes_(window_bytes), schedule_(schedule) {}
 
   /// No later source joins the steps so far.
   void break_here() { may_extend_ = false; }
@@ -54,6 +54,7 @@ class WindowCutter {
     const SourceTensor& source = catalog_.tensors[index];
     std::uint64_t unit = element_bytes(source.dtype);
     ranges_.clear();
+    converts_ = schedule_.hold(index) != nullptr;
     const bool to_be_checked = source.stored_crc && !schedule_.parts_from(index).empty();
     if (schedule_.hold(index) != nullptr || to_be_checked) {
       ranges_.emplace_back(source.offset, source.offset + source.bytes);
@@ -61,6 +62,7 @@ class WindowCutter {
     for (const std::uint32_t part_index : schedule_.parts_from(index)) {
       const Part& part = layout_.parts[part_index];
       const Extent extent = source_extent(part, source);
+      converts_ = converts_ || !schedule_.spots[part.output].copied;
       if (takes_row_peaks(part, source)) unit = extent.row_bytes;
       if (extent.contiguous() || extent.pitch - extent.row_bytes < smallest_gap_skipped) {
         ranges_.emplace_back(extent.offset, extent.end());
@@ -90,27 +92,29 @@ class WindowCutter {
       if (!extends) {
         steps.push_back({.file = source.file, .begin = begin, .first_source = position});
         // A window that starts just short of a block's end would otherwise be a block too small.
-        limit_ = std::max(round_down(begin + unit - 1, read_alignment) + chunk_bytes_, begin + unit);
+        limit_ = std::max(round_down(begin + unit - 1, read_alignment) + window_bytes_, begin + unit);
         may_extend_ = true;
       }
       begin = std::min(end, source.offset + round_down(limit_ - source.offset, unit));
       steps.back().end = begin;
+      steps.back().converts = steps.back().converts || converts_;
       steps.back().source_count = position + 1 - steps.back().first_source;
     }
   }
 
   const Catalog& catalog_;
   const Layout& layout_;
-  std::uint64_t chunk_bytes_;
+  std::uint64_t window_bytes_;
   Schedule& schedule_;
   std::vector<std::pair<std::uint64_t, std::uint64_t>> ranges_;
   std::uint64_t limit_ = 0;
   bool may_extend_ = false;
+  bool converts_ = false;
 };
 
-void cut_windows(const Catalog& catalog, const Layout& layout, std::uint64_t chunk_bytes,
+void cut_windows(const Catalog& catalog, const Layout& layout, std::uint64_t window_bytes,
                  Schedule& schedule) {
-  WindowCutter cutter(catalog, layout, chunk_bytes, schedule);
+  WindowCutter cutter(catalog, layout, window_bytes, schedule);
   const auto sources = static_cast<std::uint32_t>(catalog.tensors.size());
   const auto is_scale = [&](std::uint32_t i) {
     return schedule.hold(i) != nullptr && !schedule.hold(i)->for_peaks;
@@ -133,7 +137,7 @@ void cut_windows(const Catalog& catalog, const Layout& layout, std::uint64_t chu
 /// busy while the rest is copied, and no one needs to know beforehand which is which.
 void interleave(std::vector<Step>& steps) {
   constexpr std::size_t stretches = 7;
-  constexpr std::size_t turn = 8;
+  constexpr std::size_t turn = 4;
   const std::size_t length = round_up(divide_up(steps.size(), stretches), turn);
   std::vector<Step> mixed;
   mixed.reserve(steps.size());
@@ -174,7 +178,7 @@ Schedule make_schedule(const Catalog& catalog, const Layout& layout, unsigned de
   place_outputs(layout, device_count, schedule);
   index_parts(catalog, layout, schedule);
   choose_holds(catalog, layout, schedule);
-  cut_windows(catalog, layout, limits.chunk_bytes, schedule);
+  cut_windows(catalog, layout, limits.window_bytes, schedule);
   schedule.has_dependencies = !schedule.holds.empty();
   if (schedule.has_dependencies) {
     add_hold_steps(catalog, limits, schedule);

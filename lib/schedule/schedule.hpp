@@ -45,13 +45,15 @@ struct Step {
   std::uint32_t first_source = 0;  ///< range in Schedule::sources
   std::uint32_t source_count = 0;
   std::uint32_t after = 0;  ///< its ops wait until this many of the first steps are complete
+  bool converts = false;    ///< some of its bytes go elsewhere than unchanged into an output
   bool from_hold = false;   ///< nothing is read: the window's bytes are in scratch memory
 
   [[nodiscard]] std::uint64_t bytes() const { return end - begin; }
 };
 
 struct ScheduleLimits {
-  std::uint64_t chunk_bytes = 2 * MiB;
+  std::uint64_t window_bytes = MiB;
+  std::uint64_t hold_window_bytes = MiB;  ///< of a step that converts from scratch memory
   std::uint64_t hold_slack_bytes =
       0;  ///< scratch memory beyond the largest held weight, so reading needn't wait
 };

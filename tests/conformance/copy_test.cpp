@@ -8,7 +8,7 @@
 
 namespace fst::test {
 
-TEST_CASE("a fence frees pinned memory for reuse") {
+TEST_CASE("pinned memory may be reused once the queue has finished") {
   Rig rig(1);
   constexpr std::size_t size = 1 << 20;
   const auto host = map_host_memory(size);
@@ -20,8 +20,7 @@ TEST_CASE("a fence frees pinned memory for reuse") {
     std::fill_n(host.get(), size, static_cast<std::byte>(round + 1));
     wanted.insert(wanted.end(), host.get(), host.get() + size);
     rig.queue->upload(target + (round * size), host.get(), size);
-    rig.queue->mark(round % 3);
-    rig.queue->wait(round % 3);
+    rig.queue->finish();
   }
   CHECK((rig.get(target, wanted.size()) == wanted));
 }

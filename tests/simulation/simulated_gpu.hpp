@@ -7,7 +7,6 @@
 #include <cstring>
 #include <deque>
 #include <functional>
-#include <map>
 #include <random>
 
 #include "backends/host/host_backend.hpp"
@@ -77,8 +76,6 @@ class SimulatedGpu final : public Device {
       enqueue([this, copy = std::vector(regions.begin(), regions.end())] { host_->checksum(copy); });
     }
 
-    void mark(unsigned fence) override { fences_[fence] = queued_; }
-    void wait(unsigned fence) override { run_until(fences_[fence]); }
     void finish() override { run_until(queued_); }
 
    private:
@@ -97,7 +94,6 @@ class SimulatedGpu final : public Device {
     std::unique_ptr<Queue> host_ = host_backend().open(0)->make_queue();
     std::deque<std::function<void()>> waiting_;
     std::size_t queued_ = 0;
-    std::map<unsigned, std::size_t> fences_;
   };
 
   DeviceInfo info_;

@@ -68,10 +68,12 @@ class Trial {
         R"({"model_type": "llama", "hidden_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2})",
         "config", Failure::usage);
     plan_->layout = make_layout(checkpoint_->catalog, config, {}, plan_->options);
-    const ScheduleLimits limits{4096 * (1 + (random_() % 4)), 20'000 * (random_() % 4)};
+    const ScheduleLimits limits{4096 * (1 + (random_() % 4)), 16384, 20'000 * (random_() % 4)};
     plan_->schedule = make_schedule(checkpoint_->catalog, plan_->layout, devices, limits);
     plan_->settings = {.threads = static_cast<unsigned>(1 + (random_() % 4)),
                        .depth = static_cast<unsigned>(1 + (random_() % 4)),
+                       .slots = static_cast<unsigned>(1 + (random_() % 6)),
+                       .chunk_bytes = 4096 * (1 + (random_() % 2)),
                        .direct = seed % 2 == 0 ? Direct::off : Direct::on,
                        .stream = plan_->options.stream,
                        .make_reader = [this](unsigned) { return std::make_unique<UnrulyReader>(reads); }};

@@ -33,7 +33,7 @@ struct Options {
   Direct direct = Direct::automatic;
   unsigned threads = 0;          ///< 0: chosen for the machine, like the next two
   std::uint64_t chunk_size = 0;  ///< bytes a read
-  unsigned queue_depth = 0;      ///< chunks in flight a thread
+  unsigned queue_depth = 0;      ///< reads in flight a thread
 
   std::vector<std::string> include;
   std::vector<std::string> exclude;
