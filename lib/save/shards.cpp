@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
-#include <functional>
+#include <utility>
 
 #include "checkpoint/header.hpp"
 #include "sys/fail.hpp"
@@ -119,8 +119,9 @@ ShardSet::ShardSet(const Catalog& catalog, const Layout& layout, const Options& 
   for (std::uint32_t index = 0; index < shards_.size(); ++index) {
     Shard& shard = shards_[index];
     // Widest first aligns every tensor to its element size, with no gaps, which the format forbids.
-    std::ranges::stable_sort(shard.outputs, std::greater(),
-                             [&](std::uint32_t output) { return bits_of(layout.outputs[output].dtype); });
+    std::ranges::sort(shard.outputs, {}, [&](std::uint32_t output) {
+      return std::pair(64 - bits_of(layout.outputs[output].dtype), output);
+    });
     std::uint64_t offset = 0;
     for (const std::uint32_t output : shard.outputs) {
       places_[output] = {index, offset};
