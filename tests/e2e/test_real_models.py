@@ -17,15 +17,15 @@ hub = pytest.importorskip("huggingface_hub")
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 TEXT = (
-    "The ferry leaves the harbour at seven in the morning, when the water is still grey and the fishing boats "
-    "are coming home. Most of the passengers work on the mainland, and they sit in the same seats every day, "
-    "drinking coffee and saying very little. In winter the crossing can take twice as long, because the captain "
-    "has to steer around the sandbanks that the storms have moved. A bridge has been promised for thirty years. "
-    "Engineers have measured the channel, the council has printed maps, and the school has held a competition to "
-    "choose a name, but no stone has been laid. Some of the islanders are glad of it. They say that a place which "
-    "is easy to reach is also easy to leave, and that an hour on the water is the only quiet time they have. "
-    "Others point out that the doctor comes once a week, that bread costs more than it does in town, and that "
-    "their children will not wait for another thirty years."
+    "The ferry leaves the harbour at seven in the morning, when the water is still grey and the fishing "
+    "boats are coming home. Most of the passengers work on the mainland, and they sit in the same seats "
+    "every day, drinking coffee and saying very little. In winter the crossing can take twice as long, "
+    "because the captain has to steer around the sandbanks that the storms have moved. A bridge has been "
+    "promised for thirty years. Engineers have measured the channel, the council has printed maps, and the "
+    "school has held a competition to choose a name, but no stone has been laid. Some of the islanders are "
+    "glad of it. They say that a place which is easy to reach is also easy to leave, and that an hour on "
+    "the water is the only quiet time they have. Others point out that the doctor comes once a week, that "
+    "bread costs more than it does in town, and that their children will not wait for another thirty years."
 )
 
 
