@@ -102,9 +102,9 @@ void print(std::string_view text) {
   }
 }
 
-void warn(std::string_view text) {
-  log().log(spdlog::level::warn, spdlog::string_view_t(text.data(), text.size()));
-}
+void inform(std::string_view text) { log().info("{}", text); }
+void warn(std::string_view text) { log().warn("{}", text); }
+void complain(std::string_view text) { log().error("{}", text); }
 
 bool stdout_has_color() { return has_color(STDOUT_FILENO); }
 

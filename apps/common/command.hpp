@@ -43,7 +43,10 @@ int run_command(const Command& command, int argc, char** argv);
 /// Writes a result to stdout. Throws Error (system) if it can't.
 void print(std::string_view text);
 
+/// A line on stderr. complain is for an error that does not end the command by an exception.
+void inform(std::string_view text);
 void warn(std::string_view text);
+void complain(std::string_view text);
 
 bool stdout_has_color();
 
