@@ -82,6 +82,13 @@ bool OpenFile::looks_cold(std::uint64_t begin, std::uint64_t end) const {
   return page_is_cold(end - 1 - (random() % half)) || page_is_cold(begin + (random() % half));
 }
 
+std::optional<std::uint64_t> OpenFile::resident_bytes() const {
+  const std::uint64_t page = sysconf(_SC_PAGESIZE);
+  std::vector<unsigned char> pages(divide_up(size_, page));
+  if (!mincore_is_truthful_ || mincore(mapping_.get(), size_, pages.data()) != 0) return std::nullopt;
+  return std::min(size_, page * std::ranges::count_if(pages, [](unsigned char state) { return state & 1; }));
+}
+
 const std::byte* OpenFile::mapped() const {
   if (!mapping_) {
     fail(Failure::system, "{}: cannot map the file: {}. Use another --io.", printable(buffered_.path()),

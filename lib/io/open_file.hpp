@@ -5,6 +5,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -28,6 +29,9 @@ class OpenFile {
 
   /// Whether this range seems to be missing from the page cache, from a sample of its pages.
   [[nodiscard]] bool looks_cold(std::uint64_t begin, std::uint64_t end) const;
+
+  /// How much of the file is in the page cache; nothing if the kernel won't say.
+  [[nodiscard]] std::optional<std::uint64_t> resident_bytes() const;
 
   /// The whole file, mapped. Throws Error (system) if it can't be.
   [[nodiscard]] const std::byte* mapped() const;
