@@ -6,5 +6,5 @@ set_source_files_properties(common/arguments.cpp PROPERTIES COMPILE_OPTIONS -O0)
 add_executable(fst-load fst-load/main.cpp)
 target_link_libraries(fst-load PRIVATE fst_command)
 
-include(fst-bench/Build.cmake OPTIONAL)
+include(fst-bench/Build.cmake)
 include(python/Build.cmake)

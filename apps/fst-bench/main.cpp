@@ -1,0 +1,167 @@
+#include <unistd.h>
+
+#include <array>
+#include <filesystem>
+
+#include "apps/common/command.hpp"
+#include "bench/bench.hpp"
+#include "bench/formats.hpp"
+#include "bench/gate.hpp"
+#include "sys/fail.hpp"
+#include "sys/file.hpp"
+#include "sys/text.hpp"
+
+namespace {
+
+using namespace fst;         // NOLINT(google-build-using-namespace)
+using namespace fst::bench;  // NOLINT(google-build-using-namespace)
+
+constexpr const char* footer = R"(Examples:
+  fst-bench                                     a synthetic 1 GB model, cold and warm
+  fst-bench MODEL --tp 1,2,4,8 --export-html report.html
+  fst-bench --synthetic mla-fp8 --size 1GB,16GB --dir /mnt/nvme --io uring,pread,gds
+  fst-bench MODEL --json > good.json; fst-bench MODEL --baseline good.json
+  mpirun -n 8 --bind-to none fst-bench MODEL --tp 1,2,4,8
+
+Exit codes:
+  0 done   1 a system or device call failed   2 wrong usage   3 bad checkpoint
+  4 a check failed   5 device or every engine unavailable   6 too slow)";
+
+struct Export {
+  const char* name;
+  const char* help;
+  std::string (*render)(const Results&);
+  std::string path;
+};
+
+struct Request {
+  Sweep sweep;
+  Gate gate;
+  std::string baseline;
+  std::array<Export, 4> exports = {{{"export-json", "Write what --json prints", to_json},
+                                    {"export-markdown", "Write the tables and the verdict", to_markdown},
+                                    {"export-csv", "Write a row a case", to_csv},
+                                    {"export-html", "Write one self-contained page with charts", to_html}}};
+};
+
+std::vector<app::Argument> bench_arguments(Request& request) {
+  Sweep& sweep = request.sweep;
+  std::vector<app::Argument> arguments;
+  const auto to_sweep = [&](const std::string& name) {
+    return [&sweep, name](const std::string& value) { sweep.set(name, value); };
+  };
+  const auto add = [&](const char* name, const char* value, const char* group, const char* help) {
+    arguments.push_back({name, value, group, help, to_sweep(name)});
+  };
+  const auto add_path = [&](const char* name, const char* value, const char* group, const char* help,
+                            std::string& path) {
+    arguments.push_back({name, value, group, help, [name, &path](const std::string& text) {
+                           if (text.empty()) fail(Failure::usage, "--{} cannot be '': give a path.", name);
+                           path = text;
+                         }});
+  };
+  add("cache", "C,...", "Measuring", "The page cache's state: cold, warm (default: both)");
+  add("runs", "N", "Measuring", "Timed runs of each case (default 3)");
+  add("warmup", "N", "Measuring", "Untimed runs before them (default 1)");
+  arguments.push_back({"no-mmap", "", "Measuring", "Save time: do not run --io mmap to compare with",
+                       [&](const std::string&) { sweep.compare_with_mmap = false; }});
+  add("synthetic", "KIND", "Without a PATH", "dense (default), moe, mla-fp8");
+  add("size", "SIZE,...", "Without a PATH", "Of the synthetic checkpoint (default 1GB)");
+  add_path("dir", "DIR", "Without a PATH", "Where to write it (default: $TMPDIR, else /var/tmp)",
+           sweep.folder);
+
+  for (app::Argument& argument : app::load_arguments(sweep.options)) {
+    if (argument.name == "save" || argument.name == "force" || argument.name == "write-manifest") continue;
+    if (argument.name == "min-gbps") argument.help = "Exit 6 if any case's median is slower than X GB/s";
+    if (is_swept(argument.name)) {
+      argument.value_name += ",...";
+      argument.set = to_sweep(argument.name);
+    }
+    arguments.push_back(std::move(argument));
+  }
+  add_path("baseline", "FILE", "Checking", "Exit 6 if any case is slower than in this earlier --json",
+           request.baseline);
+  arguments.push_back({"tolerance", "PERCENT", "Checking",
+                       "How much slower than the baseline is fine (default 10)",
+                       [&](const std::string& value) { request.gate.set_tolerance(value); }});
+  for (Export& target : request.exports) add_path(target.name, "FILE", "Output", target.help, target.path);
+  return arguments;
+}
+
+/// So that a slip in a path does not show only after the measuring.
+void check_writable(const Export& target) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  const fs::path path = fs::absolute(target.path, ignored);
+  const fs::path written = fs::is_other(path, ignored) ? path : path.parent_path();
+  if (fs::is_directory(path, ignored) || access(written.c_str(), W_OK) != 0) {
+    fail(Failure::system,
+         "--{}: cannot write {}. Name a file in a folder that exists and that you may write to.", target.name,
+         quote(target.path));
+  }
+}
+
+Results measure_all(Request& request, const Team& team) {
+  Results results = list_cases(team, request.sweep);
+  team.together(1, [&] {
+    if (!request.baseline.empty()) request.gate.read_baseline(request.baseline, results);
+    for (const Export& target : request.exports) {
+      if (!target.path.empty()) check_writable(target);
+    }
+  });
+  std::optional<app::ProgressBar> bar(std::in_place);
+  measure(
+      team, request.sweep, results, [&](const Progress& progress) { bar->show(progress); },
+      [&](const std::string& text) {
+        bar.emplace();  // wipes the line
+        if (team.rank() == 0) app::inform(text);
+      });
+  return results;
+}
+
+/// Gives the exit code. Whatever fails now, the figures are still printed.
+int publish(Request& request, Results& results, bool json) {
+  request.gate.min_gbps = request.sweep.options.min_gbps;
+  request.gate.apply(results);
+  for (const Export& target : request.exports) {
+    try {
+      if (!target.path.empty()) replace_file(target.path, target.render(results));
+    } catch (const Error& error) {
+      if (results.failure) app::complain(results.failure->what());
+      results.failure = error;
+    }
+  }
+  app::print(json ? to_json(results) : to_text(results, app::stdout_has_color()));
+  if (!results.failure) return 0;
+  app::complain(results.failure->what());
+  return results.failure->exit_code();
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  Request request;
+  Transport* transport = nullptr;
+  bool others_may_wait = true;
+  int published = 0;
+  // The first process speaks for the job, and its exit code is the job's.
+  const auto run = [&](const app::Invocation& invocation) {
+    request.sweep.paths = invocation.paths;
+    transport = Team::find_transport();
+    const Team team(transport, app::check_interrupt);
+    try {
+      Results results = measure_all(request, team);
+      others_may_wait = false;
+      if (team.rank() == 0) published = publish(request, results, invocation.json);
+    } catch (const TeamError&) {
+      others_may_wait = false;
+      if (team.rank() == 0) throw;
+    }
+  };
+  const int code =
+      app::run_command({"fst-bench", "Measures how fast this machine loads a model, and what holds it back.",
+                        footer, bench_arguments(request), run},
+                       argc, argv);
+  if (transport != nullptr) others_may_wait ? transport->abort(code) : transport->finish();
+  return code != 0 ? code : published;
+}

@@ -1,0 +1,290 @@
+#include "bench/bench.hpp"
+
+#include <algorithm>
+#include <array>
+#include <ctime>
+#include <map>
+#include <set>
+
+#include "bench/ceilings.hpp"
+#include "bench/host.hpp"
+#include "bench/load.hpp"
+#include "bench/page_cache.hpp"
+#include "bench/synthetic.hpp"
+#include "pipeline/devices.hpp"
+#include "sys/fail.hpp"
+#include "sys/text.hpp"
+
+namespace fst::bench {
+namespace {
+
+std::vector<std::uint64_t> synthetic_sizes(const Sweep& sweep) {
+  constexpr std::uint64_t default_size = 1'000'000'000;
+  return sweep.sizes.empty() ? std::vector{default_size} : sweep.sizes;
+}
+
+std::string today() {
+  const std::time_t now = std::time(nullptr);
+  std::tm parts{};
+  std::array<char, 32> text{};
+  std::strftime(text.data(), text.size(), "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&now, &parts));
+  return text.data();
+}
+
+void add_case(std::vector<Case>& cases, const Team& team, const Results& results, std::size_t subject,
+              const Options& options, Cache cache) {
+  const std::string name = fmt::format("{} tp {} {} {}", results.subjects[subject].synthetic, options.tp,
+                                       name_of(cache), tuning_flags(options));
+  Case& added = cases.emplace_back(Case{std::string(trim(name)), subject, options, cache, cache});
+  added.processes = team.size() > 1 ? options.tp : 1;
+  if (added.processes > team.size()) {
+    fail(Failure::usage, "--tp {} needs as many processes, and the job has {}. Start more, or lower --tp.",
+         options.tp, team.size());
+  }
+}
+
+void add_cases(const Team& team, const Sweep& sweep, unsigned tp, std::size_t subject, Results& results) {
+  const std::vector<Options> all = combinations(sweep, tp);
+  const bool needs_mmap = sweep.compare_with_mmap && std::ranges::count(all, Io::mmap, &Options::io) == 0;
+  for (const Cache cache : sweep.caches) {
+    std::set<unsigned> compared;
+    for (const Options& options : all) {
+      add_case(results.cases, team, results, subject, options, cache);
+      if (!needs_mmap || !compared.insert(options.tp).second) continue;
+      Options plain = combinations({.options = sweep.options}, options.tp).front();
+      plain.io = Io::mmap;
+      add_case(results.mmap_cases, team, results, subject, plain, cache);
+    }
+  }
+}
+
+/// The measuring of one checkpoint.
+class Campaign {
+ public:
+  Campaign(const Team& team, Results& results, std::size_t subject, std::vector<std::string> paths,
+           const Options& options, const OnProgress& on_progress)
+      : team_(team),
+        results_(results),
+        subject_(results.subjects[subject]),
+        paths_(std::move(paths)),
+        on_progress_(on_progress) {
+    team_.together(team_.size(), [&] {
+      const Catalog catalog = open_catalog(paths_, options);
+      files_ = catalog.files;
+      subject_.label =
+          subject_.synthetic.empty() ? printable(catalog.label) : "synthetic " + subject_.synthetic;
+    });
+    subject_.file_system = file_system_of(files_.front().path);
+    subject_.files = files_.size();
+    for (const SourceFile& file : files_) subject_.bytes += file.identity.size;
+    for (auto* list : {&results.cases, &results.mmap_cases}) {
+      for (Case& one : *list) {
+        if (one.subject == subject) cases_.push_back(&one);
+      }
+    }
+  }
+
+  void run() {
+    // An impossible plan is refused before any time is spent.
+    for (Case* one : cases_) unless_unavailable(*one, [&] { plan(*one); });
+    const unsigned rounds = results_.warmup + results_.runs;
+    for (unsigned round = 0; round < rounds; ++round) {
+      drop_unavailable();
+      for (Case* one : order_of_round(cases_, round))
+        unless_unavailable(*one, [&] { run_once(*one, round); });
+    }
+    drop_unavailable();
+    for (Case* one : cases_) confirm(*one);
+    for (Case* one : cases_) add_ceilings(*one);
+    for (Case* one : cases_) {
+      one->limit = find_limit(*one, subject_);
+      for (const Case* other : cases_) {
+        if (other->options.io != Io::mmap || other->options.tp != one->options.tp ||
+            other->asked != one->asked)
+          continue;
+        one->mmap_seconds = std::min(other->seconds(), one->mmap_seconds.value_or(other->seconds()));
+      }
+    }
+  }
+
+ private:
+  /// What the first load with some TP size gave, and the best proof that any load gave for it.
+  struct Reference {
+    std::vector<std::uint64_t> digests;
+    Proof proof = Proof::none;
+  };
+
+  static void unless_unavailable(Case& one, const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const TeamError& error) {
+      if (error.failure() != Failure::unavailable) throw;
+      one.unavailable = error.what();
+      one.runs.clear();
+    }
+  }
+
+  void drop_unavailable() {
+    const auto asked_for = [&](const Case* one) {
+      return std::ranges::any_of(results_.cases, [&](const Case& listed) { return &listed == one; });
+    };
+    const Case* first = cases_.front();
+    std::erase_if(cases_, [](const Case* one) { return !one->unavailable.empty(); });
+    if (cases_.empty() || !asked_for(cases_.front()))
+      throw TeamError(Failure::unavailable, first->unavailable);
+  }
+
+  void plan(Case& one) {
+    if (one.options.io == Io::mmap && one.options.direct == Direct::on) {
+      throw TeamError(Failure::unavailable,
+                      "--io mmap always reads through the page cache, never --direct on.");
+    }
+    devices_[&one].clear();
+    one.setup = plan_case(team_, paths_, one, devices_[&one], results_);
+  }
+
+  void set_cache(Case& one) {
+    const auto states = team_.gather(one.processes, [&] {
+      const bool leads = team_.rank() == team_.host_leader();
+      return std::string(
+          1, static_cast<char>(leads ? prepare_cache(files_, one.asked, team_.poll()) : one.asked));
+    });
+    for (const std::string& state : states) {
+      if (static_cast<Cache>(state[0]) != one.asked) one.cache = static_cast<Cache>(state[0]);
+    }
+  }
+
+  Run load(const Case& one, const std::string& stage) {
+    Run run = run_case(team_, paths_, one, [&](const Progress& progress) {
+      on_progress_({stage, progress.done_bytes, progress.total_bytes});
+    });
+    Reference& reference = references_.try_emplace(one.options.tp, Reference{run.digests}).first->second;
+    reference.proof = std::max(reference.proof, run.proof);
+    const auto differing = std::ranges::mismatch(run.digests, reference.digests).in1;
+    if (differing == run.digests.end()) return run;
+    const RankPlace& rank = one.setup.ranks[differing - run.digests.begin()];
+    throw TeamError(
+        Failure::integrity,
+        fmt::format("mismatch: in case '{}', rank {} on {} got other checksums from {} than in an "
+                    "earlier load. Suspect the disk or the memory; fst-load --verify full names the tensor.",
+                    one.name, rank.rank, rank.host, subject_.label));
+  }
+
+  void run_once(Case& one, unsigned round) {
+    if (round == 0) {
+      set_cache(one);
+      plan(one);  // again, because what `auto` chooses depends on the cache
+    }
+    set_cache(one);
+    const bool warming_up = round < results_.warmup;
+    Run run = load(
+        one, warming_up ? "warm-up, " + one.name
+                        : fmt::format("run {}/{}, {}", round - results_.warmup + 1, results_.runs, one.name));
+    if (!warming_up) one.runs.push_back(std::move(run));
+  }
+
+  /// A load that makes only one copy compares its checksums with nothing, so an untimed load checks them.
+  void confirm(Case& one) {
+    if (references_[one.options.tp].proof == Proof::checksummed) {
+      Case careful = one;
+      careful.options.verify = Verify::full;
+      load(careful, "verifying " + one.name);
+    }
+    one.verified = references_[one.options.tp].proof >= Proof::verified;
+  }
+
+  void add_ceilings(const Case& one) {
+    for (const Resource resource : all_resources) {
+      const unsigned devices = resource == Resource::bus ? one.setup.devices : 0;
+      const auto same = [&](const Ceiling& other) {
+        return other.resource == resource && other.processes == one.processes && other.devices == devices;
+      };
+      if ((resource == Resource::bus && devices == 0) || std::ranges::any_of(subject_.ceilings, same))
+        continue;
+      on_progress_({fmt::format("{} ceiling", name_of(resource)), 0, subject_.bytes});
+      subject_.ceilings.push_back(resource == Resource::bus
+                                      ? measure_bus(team_, one.processes, devices_[&one])
+                                      : measure_reads(team_, one.processes, resource, files_));
+      subject_.ceilings.back().devices = devices;  // a process that only waited has none
+    }
+    std::ranges::stable_sort(subject_.ceilings, {}, &Ceiling::resource);
+  }
+
+  const Team& team_;
+  Results& results_;
+  Subject& subject_;
+  std::vector<std::string> paths_;
+  const OnProgress& on_progress_;
+  std::vector<SourceFile> files_;
+  std::vector<Case*> cases_;  ///< those still available, and first those that were asked for
+  std::map<const Case*, std::vector<DeviceInfo>> devices_;
+  std::map<unsigned, Reference> references_;
+};
+
+}  // namespace
+
+Results list_cases(const Team& team, const Sweep& sweep) {
+  Results results{today(), describe_machine(team), sweep.runs, sweep.warmup};
+  team.together(team.size(), [&] {
+    if (!sweep.paths.empty() && (sweep.family || !sweep.sizes.empty() || !sweep.folder.empty())) {
+      fail(Failure::usage, "--synthetic, --size and --dir make a checkpoint: give them or a PATH, not both.");
+    }
+    if (team.size() > 1 && sweep.options.rank) {
+      fail(Failure::usage, "Under a launcher each process is its own rank: drop --rank.");
+    }
+    choose_devices(sweep.options.device, team.size() > 1);  // a missing device, before any file is written
+    unsigned tp = team.size();
+    if (sweep.paths.empty()) {
+      for (const std::uint64_t size : synthetic_sizes(sweep)) {
+        const Family family = sweep.family.value_or(Family::dense);
+        results.subjects.push_back({.synthetic = fmt::format("{}-{}", name_of(family), spell_size(size))});
+      }
+    } else {
+      results.subjects.emplace_back();
+      if (const unsigned saved = open_catalog(sweep.paths, sweep.options).saved_tp) tp = saved;
+    }
+    for (std::size_t subject = 0; subject < results.subjects.size(); ++subject) {
+      add_cases(team, sweep, tp, subject, results);
+    }
+  });
+  return results;
+}
+
+void measure(const Team& team, const Sweep& sweep, Results& results, const OnProgress& on_progress,
+             const std::function<void(const std::string&)>& announce) {
+  const auto sizes = synthetic_sizes(sweep);
+  for (std::size_t subject = 0; subject < results.subjects.size(); ++subject) {
+    std::optional<ScratchFolder> scratch;
+    if (sweep.paths.empty()) {
+      scratch.emplace(team, sweep.folder,
+                      *std::max_element(sizes.begin() + std::ptrdiff_t(subject), sizes.end()));
+      announce(fmt::format("writing the synthetic checkpoint {} to {}, which is removed afterwards",
+                           results.subjects[subject].synthetic, printable(scratch->path())));
+      team.together(team.size(), [&] {
+        if (team.rank() != team.host_leader()) return;
+        write_model(design_model(sweep.family.value_or(Family::dense), sizes[subject]), scratch->path(),
+                    on_progress);
+      });
+    }
+    Campaign(team, results, subject, scratch ? std::vector{scratch->path()} : sweep.paths, sweep.options,
+             on_progress)
+        .run();
+    scratch.reset();
+    team.barrier();  // the space is free again
+  }
+  judge(results);
+}
+
+std::vector<Case*> order_of_round(const std::vector<Case*>& cases, unsigned round) {
+  std::vector<Case*> order = cases;
+  const Cache first = round % 2 == 0 ? Cache::warm : Cache::cold;
+  const auto second =
+      std::ranges::stable_partition(order, [&](const Case* one) { return one->asked == first; });
+  for (const auto kind :
+       {std::span(order.begin(), second.begin()), std::span(second.begin(), second.end())}) {
+    if (!kind.empty()) std::ranges::rotate(kind, kind.begin() + std::ptrdiff_t(round % kind.size()));
+  }
+  return order;
+}
+
+}  // namespace fst::bench

@@ -1,0 +1,30 @@
+// A whole benchmark.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "bench/results.hpp"
+#include "bench/sweep.hpp"
+#include "bench/team.hpp"
+#include "fst/fst.hpp"
+
+namespace fst::bench {
+
+/// Checks the sweep, and gives its subjects and cases with nothing measured yet. Every process must call it.
+Results list_cases(const Team& team, const Sweep& sweep);
+
+/// Runs the cases that list_cases gave, measures the ceilings and draws the verdict. Every process must call
+/// it, and gets the same figures. `announce` is told where files are written.
+void measure(const Team& team, const Sweep& sweep, Results& results, const OnProgress& on_progress,
+             const std::function<void(const std::string&)>& announce);
+
+/// Fills in the verdict, and warns of whatever makes the figures doubtful.
+void judge(Results& results);
+
+/// The order of the cases in a round. Cold and warm ones stay together, since each change of state reads the
+/// whole checkpoint, and within each kind every round starts with another case.
+std::vector<Case*> order_of_round(const std::vector<Case*>& cases, unsigned round);
+
+}  // namespace fst::bench

@@ -1,0 +1,36 @@
+// What the kernel says of this machine and this process.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "bench/results.hpp"
+#include "bench/team.hpp"
+
+namespace fst::bench {
+
+/// Every process of the team must call it.
+Machine describe_machine(const Team& team);
+
+/// The type of the file system that holds a path, such as "ext4"; "unknown" if that can't be told.
+std::string file_system_of(const std::string& path);
+
+bool is_in_memory(std::string_view file_system);
+
+/// User and system time of all threads so far.
+double process_cpu_seconds();
+
+/// The most memory that the process has had resident since this was made.
+class PeakMemory {
+ public:
+  PeakMemory();
+
+  /// 0 if the kernel won't say.
+  [[nodiscard]] std::uint64_t bytes() const;
+
+ private:
+  bool was_reset_;
+};
+
+}  // namespace fst::bench

@@ -1,0 +1,19 @@
+// Making a checkpoint cold or warm, with no privileges and no effect on other files.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+
+#include "bench/sweep.hpp"
+#include "checkpoint/catalog.hpp"
+
+namespace fst::bench {
+
+/// Evicts the files or reads them in, then looks at every page, and gives the state that they are really in.
+Cache prepare_cache(std::span<const SourceFile> files, Cache wanted, const std::function<void()>& poll);
+
+/// A sentence on why the state isn't what was asked for, and what to do about it.
+std::string_view explain_cache(Cache state);
+
+}  // namespace fst::bench

@@ -1,0 +1,121 @@
+#include "bench/results.hpp"
+
+#include <algorithm>
+#include <set>
+
+namespace fst::bench {
+namespace {
+
+template <class Figure>
+std::vector<double> of_each_run(const Case& measured, const Figure& figure) {
+  std::vector<double> values(measured.runs.size());
+  std::ranges::transform(measured.runs, values.begin(), figure);
+  return values;
+}
+
+std::uint64_t bytes_through(Resource resource, const Case& measured, const Subject& subject) {
+  const Run& run = measured.middle_run();
+  const std::uint64_t buffered = run.bytes_read - run.bytes_read_direct;
+  if (resource == Resource::bus) return measured.setup.devices > 0 ? run.bytes_sent : 0;
+  if (resource == Resource::page_cache) return buffered;
+  // However many ranks of a host read a page through the cache, it comes from storage once.
+  const bool evicted = measured.asked == Cache::cold && measured.cache != Cache::cached;
+  return run.bytes_read_direct + (evicted ? std::min(buffered, subject.bytes * measured.hosts()) : 0);
+}
+
+}  // namespace
+
+std::string_view name_of(Resource resource) {
+  return std::array{"storage", "page cache", "bus"}.at(static_cast<std::size_t>(resource));
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values.at((values.size() - 1) / 2) + values.at(values.size() / 2)) / 2;
+}
+
+std::vector<double> Case::samples() const { return of_each_run(*this, &Run::seconds); }
+double Case::seconds() const { return median(samples()); }
+double Case::cpu_seconds() const { return median(of_each_run(*this, &Run::cpu_seconds)); }
+
+double Case::rank_seconds(std::size_t index) const {
+  return median(of_each_run(*this, [&](const Run& run) { return run.rank_seconds[index]; }));
+}
+
+const Run& Case::middle_run() const {
+  std::vector<double> times = samples();
+  std::ranges::sort(times);
+  return *std::ranges::find(runs, times.at((times.size() - 1) / 2), &Run::seconds);
+}
+
+double Case::rate_in(double time) const { return static_cast<double>(setup.bytes_loaded) / time / 1e9; }
+
+std::optional<double> Case::ceiling_gb_per_s() const {
+  return limit ? std::optional(rate_in(limit->seconds)) : std::nullopt;
+}
+
+std::optional<double> Case::share() const {
+  return limit ? std::optional(limit->seconds / seconds()) : std::nullopt;
+}
+
+std::optional<double> Case::speedup() const {
+  return mmap_seconds ? std::optional(*mmap_seconds / seconds()) : std::nullopt;
+}
+
+std::optional<double> Case::read_ratio() const {
+  if (setup.bytes_loaded == 0) return std::nullopt;
+  return static_cast<double>(middle_run().bytes_read) / static_cast<double>(setup.bytes_loaded);
+}
+
+std::optional<std::uint64_t> Case::peak_host_bytes() const {
+  const std::uint64_t peak = std::ranges::max_element(runs, {}, &Run::peak_host_bytes)->peak_host_bytes;
+  return peak > 0 ? std::optional(peak) : std::nullopt;
+}
+
+std::optional<std::uint64_t> Case::peak_device_bytes() const {
+  return setup.devices > 0 ? std::optional(setup.device_bytes) : std::nullopt;
+}
+
+std::size_t Case::hosts() const {
+  std::set<std::string_view> names;
+  for (const RankPlace& rank : setup.ranks) names.insert(rank.host);
+  return names.size();
+}
+
+std::vector<std::size_t> Case::stragglers() const {
+  constexpr double behind_by_factor = 1.25;
+  constexpr double behind_by_seconds = 0.02;  // less is the scheduler's doing
+  if (processes == 1 || !ran()) return {};
+  std::vector<double> times(setup.ranks.size());
+  for (std::size_t i = 0; i < times.size(); ++i) times[i] = rank_seconds(i);
+  std::vector<double> sorted = times;
+  std::ranges::sort(sorted);
+  const double typical = sorted[(sorted.size() - 1) / 2];
+  std::vector<std::size_t> slow;
+  for (std::size_t i = 0; i < times.size(); ++i) {
+    if (times[i] > std::max(typical * behind_by_factor, typical + behind_by_seconds)) slow.push_back(i);
+  }
+  return slow;
+}
+
+void Results::warn(const std::string& text) {
+  if (std::ranges::count(warnings, text) == 0) warnings.push_back(text);
+}
+
+std::optional<Limit> find_limit(const Case& measured, const Subject& subject) {
+  std::optional<Limit> limit;
+  for (const Resource resource : all_resources) {
+    const std::uint64_t bytes = bytes_through(resource, measured, subject);
+    if (bytes == 0) continue;
+    const auto ceiling = std::ranges::find_if(subject.ceilings, [&](const Ceiling& other) {
+      return other.resource == resource && other.processes == measured.processes &&
+             (resource != Resource::bus || other.devices == measured.setup.devices);
+    });
+    if (ceiling == subject.ceilings.end() || !ceiling->gb_per_s) return std::nullopt;
+    const double seconds = static_cast<double>(bytes) / 1e9 / *ceiling->gb_per_s;
+    if (!limit || seconds > limit->seconds) limit = Limit{resource, *ceiling->gb_per_s, seconds};
+  }
+  return limit;
+}
+
+}  // namespace fst::bench

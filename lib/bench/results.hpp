@@ -1,0 +1,163 @@
+// What was measured, and the figures that follow from it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bench/sweep.hpp"
+#include "fst/error.hpp"
+#include "fst/report.hpp"
+
+namespace fst::bench {
+
+enum class Resource : std::uint8_t { storage, page_cache, bus };
+inline constexpr std::array all_resources = {Resource::storage, Resource::page_cache, Resource::bus};
+std::string_view name_of(Resource resource);
+
+/// What one resource gives with nothing else to do, to so many processes at once.
+struct Ceiling {
+  Resource resource = Resource::storage;
+  unsigned processes = 1;
+  unsigned devices = 0;  ///< of each process, for the bus
+  std::optional<double> gb_per_s;
+  std::string how;  ///< the setting that did best, or why there is no figure
+};
+
+/// A checkpoint under test.
+struct Subject {
+  std::string label;
+  std::string synthetic;  ///< such as "dense-1GB"; empty for the user's own
+  std::string file_system;
+  std::uint64_t files = 0;
+  std::uint64_t bytes = 0;
+  std::vector<Ceiling> ceilings;
+};
+
+struct Moment {
+  double seconds = 0;
+  double bytes_read = 0;
+};
+
+/// One load. Its time is that of the slowest process; its other figures are sums over them.
+struct Run {
+  double seconds = 0;
+  double cpu_seconds = 0;
+  std::vector<double> rank_seconds;
+  std::uint64_t bytes_read = 0;
+  std::uint64_t bytes_read_direct = 0;
+  std::uint64_t bytes_sent = 0;
+  std::uint64_t peak_host_bytes = 0;  ///< 0 if unknown
+  std::vector<Moment> timeline;
+  Proof proof = Proof::none;
+  std::vector<std::uint64_t> digests;  ///< of each rank's checksums
+};
+
+struct RankPlace {
+  unsigned rank = 0;
+  std::string host;
+  std::string device;
+  std::string device_name;
+  std::uint64_t bytes_loaded = 0;
+};
+
+/// What a case's plan says, before any run.
+struct Setup {
+  std::vector<RankPlace> ranks;
+  unsigned devices = 0;  ///< the GPUs of one process
+  std::string io;
+  std::optional<bool> gds_native;
+  unsigned threads = 0;
+  unsigned queue_depth = 0;
+  std::uint64_t chunk_size = 0;
+  std::uint64_t bytes_loaded = 0;
+  std::uint64_t device_bytes = 0;  ///< tensors and staging, over all GPUs
+};
+
+/// The resource that would take longest over a case's bytes if it worked alone.
+struct Limit {
+  Resource resource = Resource::storage;
+  double gb_per_s = 0;  ///< the resource's own ceiling
+  double seconds = 0;
+};
+
+struct Case {
+  std::string name;         ///< the same in every run of the same sweep
+  std::size_t subject = 0;  ///< in Results::subjects
+  Options options;
+  Cache asked = Cache::cold;
+  Cache cache = Cache::cold;
+  unsigned processes = 1;
+  std::string unavailable;  ///< the reason; then there are no runs
+  Setup setup;
+  std::vector<Run> runs;
+  bool verified = false;
+  std::optional<Limit> limit;
+  std::optional<double> mmap_seconds;
+  std::optional<double> baseline_gb_per_s;
+
+  [[nodiscard]] bool ran() const { return !runs.empty(); }
+  [[nodiscard]] std::vector<double> samples() const;
+  [[nodiscard]] double seconds() const;  ///< the median, like the next two
+  [[nodiscard]] double cpu_seconds() const;
+  [[nodiscard]] double rank_seconds(std::size_t index) const;
+  [[nodiscard]] const Run& middle_run() const;
+  [[nodiscard]] double rate_in(double seconds) const;  ///< bytes loaded over this time, in GB/s
+  [[nodiscard]] double gb_per_s() const { return rate_in(seconds()); }
+  [[nodiscard]] std::optional<double> ceiling_gb_per_s() const;
+  [[nodiscard]] std::optional<double> share() const;  ///< of the ceiling
+  [[nodiscard]] std::optional<double> speedup() const;
+  [[nodiscard]] std::optional<double> read_ratio() const;
+  [[nodiscard]] std::optional<std::uint64_t> peak_host_bytes() const;
+  [[nodiscard]] std::optional<std::uint64_t> peak_device_bytes() const;
+  [[nodiscard]] std::size_t hosts() const;
+
+  /// Indices of the ranks that are far behind the typical one, where each has a process of its own.
+  [[nodiscard]] std::vector<std::size_t> stragglers() const;
+};
+
+struct Process {
+  std::string host;
+  unsigned cpus = 0;  ///< that it may use
+};
+
+/// As the first process sees it.
+struct Machine {
+  std::string kernel;
+  std::string cpu;
+  unsigned cpus = 0;
+  std::uint64_t memory_bytes = 0;
+  std::vector<Process> processes;
+};
+
+struct Finding {
+  std::string headline;
+  std::string detail;
+  std::string flags;     ///< fst-load's, for the case that did best
+  std::size_t best = 0;  ///< in Results::cases
+};
+
+struct Results {
+  std::string date;
+  Machine machine;
+  unsigned runs = 0;
+  unsigned warmup = 0;
+  std::vector<Subject> subjects;
+  std::vector<Case> cases;
+  std::vector<Case> mmap_cases;  ///< run only to compare with, where the sweep has no mmap
+  std::vector<std::string> warnings;
+  std::vector<Finding> verdict;
+  std::optional<Error> failure;  ///< of a gate or an export, which leaves the figures good
+
+  /// Adds a warning, unless it is there already.
+  void warn(const std::string& text);
+};
+
+double median(std::vector<double> values);
+
+/// Nothing if a resource that the case uses has no ceiling.
+std::optional<Limit> find_limit(const Case& measured, const Subject& subject);
+
+}  // namespace fst::bench

@@ -1,0 +1,33 @@
+// Synthetic checkpoints on disk.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "bench/blueprint.hpp"
+#include "bench/team.hpp"
+#include "fst/fst.hpp"
+
+namespace fst::bench {
+
+/// A new folder on each host, which goes with its contents when this does. Every process must make one.
+class ScratchFolder {
+ public:
+  /// Throws unless `parent` has room for a checkpoint of `bytes`. If empty, it is $TMPDIR or else /var/tmp.
+  ScratchFolder(const Team& team, const std::string& parent, std::uint64_t bytes);
+  ScratchFolder(const ScratchFolder&) = delete;
+  ~ScratchFolder();
+
+  [[nodiscard]] const std::string& path() const { return path_; }
+
+ private:
+  ScratchFolder() = default;
+
+  std::string path_;
+};
+
+/// Writes and syncs the shards, their index and the config. The values are finite, all but incompressible,
+/// and the same every time.
+void write_model(const Blueprint& blueprint, const std::string& folder, const OnProgress& on_progress);
+
+}  // namespace fst::bench
