@@ -2,17 +2,19 @@
 
 import json
 import random
+import shutil
 import zlib
 
 import numpy as np
 import pytest
 from harness import DEVICE, crc, write_safetensors
 
-fstload = pytest.importorskip("fstload", exc_type=ModuleNotFoundError)
+pytest.importorskip("fstload", exc_type=ModuleNotFoundError)
 
-import fstload.torch  # noqa: E402
-import safetensors.torch  # noqa: E402
-import torch  # noqa: E402
+import safetensors.torch
+import torch
+
+import fstload.torch
 
 TORCH_DEVICE = torch.device(DEVICE.replace("rocm", "cuda"))
 TORCH_DTYPES = [
@@ -41,7 +43,12 @@ def bytes_of(tensor):
 
 
 def contents(state):
-    return {name: (t.dtype, tuple(t.shape), t.device.type, bytes_of(t)) for name, t in state.items()}
+    return {name: (t.dtype, tuple(t.shape), bytes_of(t)) for name, t in state.items()}
+
+
+def loaded(state):
+    assert {tensor.device.type for tensor in state.values()} == {TORCH_DEVICE.type}
+    return contents(state)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +61,7 @@ def every_dtype(tmp_path_factory):
         if shape or dtype != torch.float4_e2m1fn_x2
     }
     safetensors.torch.save_file(tensors, path)
-    return path, {name: tensor.to(TORCH_DEVICE) for name, tensor in tensors.items()}
+    return path, tensors
 
 
 @pytest.fixture(scope="module")
@@ -76,11 +83,11 @@ def llama(tmp_path_factory):
 def test_every_dtype_and_shape_comes_through_every_door(every_dtype):
     path, tensors = every_dtype
     expected = contents(tensors)
-    assert contents(fstload.torch.load_file(path, str(TORCH_DEVICE))) == expected
-    assert contents(fstload.torch.load_file(filename=str(path), device=TORCH_DEVICE)) == expected
-    assert contents(dict(fstload.torch.iterate(path, DEVICE, budget="16KiB"))) == expected
+    assert loaded(fstload.torch.load_file(path, str(TORCH_DEVICE))) == expected
+    assert loaded(fstload.torch.load_file(filename=str(path), device=TORCH_DEVICE)) == expected
+    assert loaded(dict(fstload.torch.iterate(path, DEVICE, budget="16KiB"))) == expected
     model = fstload.load(path, device=DEVICE)
-    assert contents({name: torch.from_dlpack(tensor) for name, tensor in model.items()}) == expected
+    assert loaded({name: torch.from_dlpack(tensor) for name, tensor in model.items()}) == expected
     assert {name: tensor.crc32 for name, tensor in model.items()} == {
         name: zlib.crc32(bytes_of(tensor)) for name, tensor in tensors.items()
     }
@@ -143,13 +150,16 @@ def test_numpy_reads_any_dtype_as_unsigned(tmp_path):
         fstload.torch.load(path, DEVICE, include="F6*")
 
 
-def test_padded_rows_keep_their_stride_and_values(llama):
-    folder, tensors = llama
-    name = "model.layers.0.mlp.up_proj.weight"
-    model = fstload.load(folder, DEVICE, pad_rows=True, dtype=torch.bfloat16)
-    weight = fstload.torch.state_dict(model)[name]
-    assert weight.stride() == (model[name].row_stride // 2, 1) and not weight.is_contiguous()
-    assert torch.equal(weight, tensors[name].bfloat16())
+def test_padded_rows_keep_their_stride_and_values(llama, tmp_path):
+    shutil.copy(llama[0] / "config.json", tmp_path)
+    tensors = {
+        "model.layers.0.mlp.up_proj.weight": random_tensor(torch.float8_e4m3fn, (8, 512)),
+        "model.layers.1.mlp.experts.down_proj": random_tensor(torch.bfloat16, (2, 3, 256)),
+    }
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    state = fstload.torch.load(tmp_path, DEVICE, pad_rows=True)
+    assert [state[name].stride() for name in tensors] == [(768, 1), (3 * 384, 384, 1)]
+    assert loaded(state) == contents(tensors)
 
 
 def test_options_and_report_are_the_commands(fst, llama, tmp_path):

@@ -15,10 +15,11 @@ from pathlib import Path
 import pytest
 from harness import DEVICE, write_safetensors
 
-fstload = pytest.importorskip("fstload", exc_type=ModuleNotFoundError)
+pytest.importorskip("fstload", exc_type=ModuleNotFoundError)
 
-import fstload.torch  # noqa: E402
-import torch  # noqa: E402
+import torch
+
+import fstload.torch
 
 MIB = 1 << 20
 TENSORS, TENSOR_BYTES = 32, 4 * MIB
@@ -179,7 +180,7 @@ def test_the_iterator_reads_ahead_within_its_budget(checkpoint):
         time.sleep(0.005)  # a slow caller, whom the readers could outrun
         assert tensor.crc32 == crcs[name]
         assert tensors.report["bytes_loaded"] <= passed * TENSOR_BYTES + budget
-        assert device_bytes() - before < budget * 1.5
+        assert device_bytes() - before < budget * 2  # a GPU rounds each batch up
     assert passed == TENSORS - 1
 
 

@@ -3,13 +3,14 @@
 import pytest
 from harness import DEVICE
 
-fstload = pytest.importorskip("fstload", exc_type=ModuleNotFoundError)
+pytest.importorskip("fstload", exc_type=ModuleNotFoundError)
 transformers = pytest.importorskip("transformers")
 
-import fstload.torch  # noqa: E402
 import huggingface_hub  # noqa: E402
 import safetensors.torch  # noqa: E402
 import torch  # noqa: E402
+
+import fstload.torch  # noqa: E402
 
 TORCH_DEVICE = DEVICE.replace("rocm", "cuda")
 
