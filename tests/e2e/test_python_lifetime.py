@@ -203,7 +203,7 @@ def test_an_abandoned_iterator_frees_everything(checkpoint, how):
 
 def test_a_program_may_end_with_a_model_and_a_running_iterator(checkpoint):
     program = f"""
-import sys, fstload
+import sys, fstload, ssl
 model = fstload.load(sys.argv[1], {DEVICE!r})
 tensors = fstload.iterate(sys.argv[1], {DEVICE!r}, budget="64MiB", chunk_size="4KiB")
 print(next(tensors)[0], "torch" in sys.modules)

@@ -3,6 +3,8 @@
 Keyword options are those of `fst-load --help`, with underscores for dashes.
 """
 
+# Python's libcrypto must load before libfst asks for the system's, which may be too old for Python's ssl.
+import hashlib  # noqa: F401
 from collections.abc import Callable
 
 from fstload import _core
