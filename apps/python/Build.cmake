@@ -13,6 +13,11 @@ nanobind_add_module(fst_python NB_SUPPRESS_WARNINGS python/module.cpp python/dlp
 target_link_libraries(fst_python PRIVATE fst fst_internal)
 set_target_properties(fst_python PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/lib/fst")
+# RPATH, unlike RUNPATH, lets the interpreter's own be searched too. Under conda, that finds the libstdc++
+# which PyTorch needs, where the system's older one would otherwise load first.
+foreach(target fst fst_python)
+  target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
+endforeach()
 # nanobind's own sources are not ours to unite or to warn about.
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF COMPILE_WARNING_AS_ERROR OFF)
 target_compile_options(nanobind-static PRIVATE -w)

@@ -20,7 +20,7 @@ def _warn(messages: Iterable[str]) -> None:
     """Warns in the name of the nearest caller outside this package."""
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__package__") == __package__:
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] == "fstload":
         level, frame = level + 1, frame.f_back
     for message in messages:
         warnings.warn(message, LoadWarning, stacklevel=level)
