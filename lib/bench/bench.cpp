@@ -13,6 +13,7 @@
 #include "bench/synthetic.hpp"
 #include "pipeline/devices.hpp"
 #include "sys/fail.hpp"
+#include "sys/machine.hpp"
 #include "sys/text.hpp"
 
 namespace fst::bench {
@@ -225,6 +226,12 @@ class Campaign {
 
 Results list_cases(const Team& team, const Sweep& sweep) {
   Results results{today(), describe_machine(team), sweep.runs, sweep.warmup};
+  if (const auto launcher = find_launcher(); launcher && launcher->world_size > team.size()) {
+    results.warn(
+        fmt::format("{} seems to have started {} processes, but this one measured alone: only mpirun and "
+                    "srun make them work together.",
+                    launcher->name, launcher->world_size));
+  }
   team.together(team.size(), [&] {
     if (!sweep.paths.empty() && (sweep.family || !sweep.sizes.empty() || !sweep.folder.empty())) {
       fail(Failure::usage, "--synthetic, --size and --dir make a checkpoint: give them or a PATH, not both.");

@@ -162,6 +162,9 @@ void write_model(const Blueprint& blueprint, const std::string& folder, const On
     fill_random(words, piece.dtype, i * piece_bytes);
     const File file = File::open_for_writing(paths[piece.shard]);
     file.write(piece.offset, std::as_bytes(words).first(piece.bytes));
+    // The disk starts now, so that little is left for the sync, which can't be interrupted.
+    sync_file_range(file.descriptor(), static_cast<off_t>(piece.offset), static_cast<off_t>(piece.bytes),
+                    SYNC_FILE_RANGE_WRITE);
     done += piece.bytes;
   };
   const auto poll = [&] { on_progress({"writing", done, total}); };

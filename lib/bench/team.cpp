@@ -66,7 +66,7 @@ std::vector<std::string> Team::gather(unsigned processes, const std::function<st
   const auto worst = std::ranges::max_element(all, {}, gravity);
   if (gravity(*worst) > 0) {
     const auto culprit = worst - all.begin();
-    const bool everywhere = std::ranges::count(all, *worst) == size();
+    const bool everywhere = std::ranges::count(all, *worst) == processes;
     const std::string where = everywhere ? "" : fmt::format("rank {} on {}: ", culprit, hosts_[culprit]);
     throw TeamError(static_cast<Failure>(worst->front()), where + worst->substr(1));
   }

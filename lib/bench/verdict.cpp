@@ -62,7 +62,24 @@ Finding explain(const Case& best, const Machine& machine) {
         fmt::format("It keeps {:.1f} of {} busy: sweep --threads, --queue-depth and --chunk-size.", busy,
                     format_count(cpus, "CPU"));
   }
+  constexpr double clearly_slower = 0.9;
+  if (best.speedup().value_or(1) < clearly_slower) {
+    finding.detail += fmt::format(" Try --io mmap, which took {}.", format_seconds(*best.mmap_seconds));
+  }
   return finding;
+}
+
+void warn_of_rereading(Results& results) {
+  constexpr double wasteful_ratio = 1.5;
+  const auto ratio = [](const Case& one) {
+    return one.ran() && one.processes > 1 ? one.read_ratio().value_or(0) : 0;
+  };
+  const Case& worst = *std::ranges::max_element(results.cases, {}, ratio);
+  if (ratio(worst) < wasteful_ratio) return;
+  results.warn(
+      fmt::format("At --tp {} the processes read {:.1f} times what they load, since slices of rows "
+                  "share pages. Shards written by fst-load --tp {} --save are read once.",
+                  worst.options.tp, ratio(worst), worst.options.tp));
 }
 
 void add_warnings(Results& results) {
@@ -111,6 +128,7 @@ void add_warnings(Results& results) {
 
 void judge(Results& results) {
   add_warnings(results);
+  warn_of_rereading(results);
   // The largest checkpoint says most about the machine.
   const auto largest = std::ranges::max_element(results.subjects, {}, &Subject::bytes);
   for (const Cache cache : {Cache::cold, Cache::warm}) {
