@@ -1,0 +1,67 @@
+"""Runs fst-bench as a user would."""
+
+import json
+import os
+import random
+import subprocess
+import time
+
+import pytest
+from harness import BIN, DEVICE, Fst, write_safetensors
+
+SIMULATION = BIN.parent / "simulation"
+SIMULATED = {"LD_LIBRARY_PATH": str(SIMULATION)}
+needs_simulation = pytest.mark.skipif(not SIMULATION.exists(), reason="needs the build tree's simulated GPUs")
+
+QUICK = ["--runs", 1, "--warmup", 0, "--no-mmap", "--cache", "warm"]
+LAYER_BYTES = 2 * 2 * 512 * 512
+
+
+class Bench(Fst):
+    def __init__(self, *launcher):
+        self.launcher = [str(word) for word in launcher]
+
+    def command(self, *args):
+        args = [str(arg) for arg in args]
+        return [
+            *self.launcher,
+            str(BIN / "fst-bench"),
+            *([] if "--device" in args else ["--device", DEVICE]),
+            *args,
+        ]
+
+    def report(self, *args, exit_code=0, **kwargs):
+        done = self.run("--json", *args, **kwargs)
+        assert done.returncode == exit_code, done.stderr
+        return json.loads(done.stdout)
+
+    def start_endless(self, folder, *args):
+        """A benchmark that goes on until it is stopped, once its synthetic checkpoint is there."""
+        command = self.command("--size", "2MB", "--dir", folder, "--runs", 10000, "--warmup", 10000, *args)
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        while not list(folder.glob("*/config.json")):
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.01)
+        return process
+
+
+def write_llama(folder, layers=2):
+    tensors = {
+        f"model.layers.{layer}.self_attn.{name}.weight": (
+            "BF16",
+            [512, 512],
+            random.Random(layer).randbytes(1 << 19),
+        )
+        for layer in range(layers)
+        for name in ("q_proj", "o_proj")
+    }
+    write_safetensors(folder / "model.safetensors", tensors)
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "num_attention_heads": 8}))
+    return folder
+
+
+def on_disk(folder):
+    """Skips the test where nothing can be evicted."""
+    if subprocess.check_output(["stat", "-f", "-c", "%T", os.fspath(folder)], text=True).strip() == "tmpfs":
+        pytest.skip("needs a temporary folder on a disk")
+    return folder
