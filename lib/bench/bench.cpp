@@ -59,6 +59,13 @@ void add_cases(const Team& team, const Sweep& sweep, unsigned tp, std::size_t su
   }
 }
 
+/// Pages can leave the cache during a warm run, which shows in the loader reading them directly.
+bool lost_its_pages(const Case& one, const Run& run) {
+  return one.cache == Cache::warm && one.options.direct == Direct::automatic &&
+         one.setup.io != name_of(Io::gds) &&
+         static_cast<double>(run.bytes_read_direct) > stray_page_share * static_cast<double>(run.bytes_read);
+}
+
 /// The measuring of one checkpoint.
 class Campaign {
  public:
@@ -177,11 +184,13 @@ class Campaign {
       plan(one);  // again, because what `auto` chooses depends on the cache
     }
     set_cache(one);
-    const bool warming_up = round < results_.warmup;
-    Run run = load(
-        one, warming_up ? "warm-up, " + one.name
-                        : fmt::format("run {}/{}, {}", round - results_.warmup + 1, results_.runs, one.name));
-    if (!warming_up) one.runs.push_back(std::move(run));
+    // Short, so that the progress bar fits a terminal's line.
+    const std::size_t loads = cases_.size() * (results_.warmup + results_.runs);
+    Run run =
+        load(one, fmt::format("{}/{} tp {} {}", ++loads_done_, loads, one.options.tp, name_of(one.asked)));
+    if (round < results_.warmup) return;
+    if (lost_its_pages(one, run)) one.cache = Cache::partial;
+    one.runs.push_back(std::move(run));
   }
 
   /// A load that makes only one copy compares its checksums with nothing, so an untimed load checks them.
@@ -189,7 +198,7 @@ class Campaign {
     if (references_[one.options.tp].proof == Proof::checksummed) {
       Case careful = one;
       careful.options.verify = Verify::full;
-      load(careful, "verifying " + one.name);
+      load(careful, "verifying");
     }
     one.verified = references_[one.options.tp].proof >= Proof::verified;
   }
@@ -220,6 +229,7 @@ class Campaign {
   std::vector<Case*> cases_;  ///< those still available, and first those that were asked for
   std::map<const Case*, std::vector<DeviceInfo>> devices_;
   std::map<unsigned, Reference> references_;
+  std::size_t loads_done_ = 0;
 };
 
 }  // namespace

@@ -27,11 +27,11 @@ void Gate::read_baseline(const std::string& path, const Results& planned) {
   const Json document = read_json_file(path, 256 * MiB, Failure::usage);
   const Json* schema = document.find("schema");
   const Json* cases = document.find("cases");
-  if (schema != nullptr && schema->as_unsigned() > results_schema) {
+  if (schema != nullptr && schema->as_double() > results_schema) {
     fail(Failure::usage, "{} has schema {}, and this fst-bench knows up to {}. Use a newer fst-bench.",
          printable(path), schema->text, results_schema);
   }
-  if (schema == nullptr || schema->as_unsigned() != results_schema || cases == nullptr) {
+  if (schema == nullptr || schema->as_double() != results_schema || cases == nullptr) {
     fail(Failure::usage, "{} holds no benchmark results. Make a baseline with fst-bench --json.",
          printable(path));
   }

@@ -158,7 +158,7 @@ std::string to_html(const Results& results) {
   }
   out += "</dl>\n" + verdict_cards(results);
   out += html_section("Cases against their ceilings", ceiling_legend, chart_cards(results, ceiling_chart));
-  out += html_section("Throughput over time", "During the median run, over all ranks.",
+  out += html_section("Throughput over time", "In the median run, over all ranks, for up to eight cases.",
                       chart_cards(results, timeline_chart));
   out += html_section("Time of each rank", "A case takes as long as its slowest rank. Stragglers are red.",
                       chart_cards(results, rank_charts));

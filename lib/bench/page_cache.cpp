@@ -14,8 +14,6 @@
 namespace fst::bench {
 namespace {
 
-constexpr double stray_page_share = 0.01;
-
 std::optional<double> resident_share(std::span<const SourceFile> files) {
   std::uint64_t resident = 0;
   std::uint64_t total = 0;

@@ -10,6 +10,9 @@
 
 namespace fst::bench {
 
+/// So much of a checkpoint may be in the wrong state.
+constexpr double stray_page_share = 0.01;
+
 /// Evicts the files or reads them in, then looks at every page, and gives the state that they are really in.
 Cache prepare_cache(std::span<const SourceFile> files, Cache wanted, const std::function<void()>& poll);
 

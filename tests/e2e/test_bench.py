@@ -11,6 +11,7 @@ import signal
 import statistics
 import subprocess
 import tempfile
+import time
 import zlib
 from html.parser import HTMLParser
 from pathlib import Path
@@ -180,6 +181,19 @@ def test_an_unavailable_engine_is_shown_and_the_rest_go_on(model):
 )
 def test_bad_requests_are_refused(model, options, code, words):
     assert words in bench.error(code, model, *options.split())
+
+
+def test_bytes_that_differ_from_one_run_to_the_next_end_the_benchmark():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+        path = write_llama(Path(name)) / "model.safetensors"
+        with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as data:
+            data[-1] ^= 1  # later writes to this page leave the file's time stamp alone
+            command = bench.command(path, *QUICK, "--runs", 10000, "--device", "cpu")
+            process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+            while process.poll() is None:
+                data[-1] = (data[-1] + 1) % 256
+                time.sleep(0.01)
+    assert process.returncode == 4 and "other checksums" in process.communicate()[1]
 
 
 def test_unverified_runs_say_so(model):
