@@ -38,6 +38,17 @@ spdlog::logger& log() {
   return logger;
 }
 
+/// Another signal ends the process at once, unless it is only the echo that `timeout` sends to the group.
+void on_signal(int number) {
+  static std::atomic<double> first_seconds = 0;
+  if (caught_signal.exchange(number) == 0) {
+    first_seconds = since_start.seconds();
+  } else if (first_seconds > 0 && since_start.seconds() > first_seconds + 0.2) {
+    std::signal(number, SIG_DFL);
+    std::raise(number);
+  }
+}
+
 void prepare_process() {
   // Or the next file opened would take a closed descriptor's number, and the report would go into it.
   for (int descriptor = 0; descriptor <= STDERR_FILENO; ++descriptor) {
@@ -50,8 +61,7 @@ void prepare_process() {
     struct sigaction action{};
     sigaction(signal, nullptr, &action);
     if (action.sa_handler == SIG_IGN) continue;
-    action.sa_handler = [](int number) { caught_signal = number; };
-    action.sa_flags = static_cast<int>(SA_RESETHAND);  // a second one ends the process at once
+    action.sa_handler = on_signal;
     sigaction(signal, &action, nullptr);
   }
 }
@@ -59,6 +69,7 @@ void prepare_process() {
 void end_if_interrupted() {
   if (caught_signal == 0) return;
   log().error("interrupted");
+  std::signal(caught_signal, SIG_DFL);
   std::raise(caught_signal);
 }
 

@@ -65,7 +65,8 @@ void resolve_fp8(detail::PlanState& plan) {
     return device.architecture.starts_with("gfx94");
   };
   const bool fnuz = std::ranges::all_of(plan.devices, computes_in_fnuz) && !plan.options.dequantize;
-  plan.options.fp8 = fnuz ? Fp8::fnuz : Fp8::keep;
+  plan.options.fp8 = fnuz && !plan.options.quantize ? Fp8::fnuz : Fp8::keep;
+  if (fnuz && plan.options.quantize == DType::f8_e4m3) plan.options.quantize = DType::f8_e4m3fnuz;
   plan.report.notes.emplace_back(fnuz ? "--fp8 auto chose fnuz, which gfx94x computes with."
                                       : "--fp8 auto keeps FP8 as it is: only gfx94x needs fnuz.");
 }

@@ -88,7 +88,10 @@ void size_buffers(PlanState& plan, Io io, bool cold) {
   const std::uint64_t in_flight =
       std::uint64_t{settings.threads} * (io == Io::gds ? window : settings.depth * settings.chunk_bytes);
   const auto slots_for = [&](std::uint64_t bytes) {
-    return X("X_SLOTS", divide_up(in_flight, bytes) + (on_host ? 0 : (several ? 8 : 4)));
+    return X(
+        "X_SLOTS",
+        divide_up(in_flight, bytes) +
+            (on_host ? 0 : (several ? 8 : (options.quantize && options.scale == Scale::tensor ? 6 : 4))));
   };
   // A slot may need as much again for gathering, and when streaming four times as much for its results.
   const std::uint64_t room =
@@ -104,7 +107,7 @@ void size_buffers(PlanState& plan, Io io, bool cold) {
     --settings.slots;
 
   plan.limits.window_bytes = window;
-  plan.limits.hold_window_bytes = on_host || options.stream ? window : 256 * MiB;
+  plan.limits.hold_window_bytes = on_host || options.stream ? window : X("X_HOLD", 4) * window;
   const std::uint64_t spoken_for = (settings.slots * window * (options.stream ? 2 : 1)) + (8 * MiB);
   plan.limits.hold_slack_bytes = memory_beyond_tensors - std::min(memory_beyond_tensors, spoken_for);
 }

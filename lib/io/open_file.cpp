@@ -41,6 +41,9 @@ OpenFile::OpenFile(const SourceFile& source) : buffered_(reopen(source)), size_(
   struct statfs system{};
   in_memory_ =
       fstatfs(descriptor, &system) == 0 && (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
+  unsigned char byte = 0;
+  const iovec into{&byte, 1};  // at the end of the file, where nothing is read
+  reads_without_waiting_ = preadv2(descriptor, &into, 1, static_cast<off_t>(size_), RWF_NOWAIT) == 0;
   // To anyone who neither owns a file nor may write it, mincore calls every page resident, even one past the
   // file's end, which gives that away.
   const std::uint64_t page = sysconf(_SC_PAGESIZE);

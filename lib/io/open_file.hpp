@@ -33,6 +33,9 @@ class OpenFile {
   /// How much of the file is in the page cache; nothing if the kernel won't say.
   [[nodiscard]] std::optional<std::uint64_t> resident_bytes() const;
 
+  /// Whether the kernel can serve a cached read without blocking. Not so on tmpfs and overlayfs.
+  [[nodiscard]] bool reads_without_waiting() const { return reads_without_waiting_; }
+
   /// The whole file, mapped. Throws Error (system) if it can't be.
   [[nodiscard]] const std::byte* mapped() const;
 
@@ -44,6 +47,7 @@ class OpenFile {
   std::shared_ptr<std::byte> mapping_;
   int mapping_error_ = 0;
   bool in_memory_ = false;
+  bool reads_without_waiting_ = false;
   bool mincore_is_truthful_ = false;
   File direct_;
   std::once_flag direct_opened_;

@@ -28,6 +28,11 @@ class UringReader final : public Reader {
   }
 
   void submit(const Read& read) override {
+    // io_uring would hand such a read to a kernel thread, and its bytes to another core's cache.
+    if (read.descriptor == read.file->file().descriptor() && !read.file->reads_without_waiting()) {
+      ++plain_reads_;
+      return plain_->submit(read);
+    }
     io_uring_sqe* entry = io_uring_get_sqe(&ring_);
     io_uring_prep_read(entry, read.descriptor, read.into.data(), read.into.size(), read.offset);
     entry->user_data = read.tag;
@@ -35,6 +40,10 @@ class UringReader final : public Reader {
   }
 
   Completion reap() override {
+    if (plain_reads_ > 0) {
+      --plain_reads_;
+      return plain_->reap();
+    }
     io_uring_cqe* entry = nullptr;
     if (const int error = -wait(entry)) fail_call(error);
     const Completion completion{static_cast<unsigned>(entry->user_data), entry->res};
@@ -76,6 +85,8 @@ class UringReader final : public Reader {
 
   io_uring ring_{};
   unsigned in_flight_ = 0;
+  std::unique_ptr<Reader> plain_ = make_reader(Io::pread, 1);
+  unsigned plain_reads_ = 0;
 };
 
 }  // namespace

@@ -81,9 +81,8 @@ void Delivery::deliver(Slot& slot) {
     rest = rest.subspan(pieces.size());
 
     if (step().from_hold) {
-      const std::uint32_t source = job_.schedule.sources[step().first_source];
-      bind_sources(pieces, job_.workspaces[device].scratch + job_.schedule.hold(source)->offset,
-                   job_.catalog.tensors[source].offset);
+      for (Piece& piece : pieces)
+        bind_sources({&piece, 1}, job_.workspaces[device].scratch + piece.held, piece.source.offset);
     } else if (job_.is_host()) {
       bind_sources(pieces, slot.data, step().begin);
     } else if (slot.data != nullptr && is_one_run(pieces)) {

@@ -1,104 +1,132 @@
 #include "schedule/holds.hpp"
 
 #include <algorithm>
-#include <deque>
 
 #include "schedule/geometry.hpp"
 
 namespace fst {
 namespace {
 
-std::uint64_t held_bytes(const SourceTensor& source) { return round_up(source.bytes, tensor_alignment); }
-
+/// Ring positions count every lap, so a byte is overwritten by the one `size_` positions later.
 class HoldRing {
  public:
   HoldRing(const Catalog& catalog, const ScheduleLimits& limits, Schedule& schedule)
-      : catalog_(catalog), limits_(limits), schedule_(schedule), base_(schedule.scratch_bytes) {
+      : catalog_(catalog), limits_(limits), schedule_(schedule), weights_(schedule.sources.size()) {
     std::uint64_t largest = 0;
     std::uint64_t total = 0;
-    for (const std::uint32_t source : schedule.sources) {
-      if (!is_weight(source)) continue;
-      largest = std::max(largest, held_bytes(catalog.tensors[source]));
-      total += held_bytes(catalog.tensors[source]);
+    for (std::uint32_t i = 0; i < weights_.size(); ++i) {
+      largest = std::max(largest, ring_bytes(i));
+      total += ring_bytes(i);
     }
-    size_ = std::min(total, largest + round_down(limits.hold_slack_bytes, tensor_alignment));
+    // With this much, no step overwrites a weight whose conversion would have to wait for that same step.
+    const std::uint64_t least_slack = (2 * held_bytes_a_step(limits)) + limits.hold_window_bytes;
+    size_ = std::min(total,
+                     largest + round_down(std::max(least_slack, limits.hold_slack_bytes), tensor_alignment));
+    std::uint64_t start = 0;
+    for (std::uint32_t i = 0; i < weights_.size(); start += ring_bytes(i++)) {
+      if (ring_bytes(i) == 0) continue;
+      if ((start % size_) + ring_bytes(i) > size_) start = round_up(start, size_);
+      weights_[i].start = start;
+      schedule.holds[schedule.hold_of[schedule.sources[i]]].offset = schedule.scratch_bytes + (start % size_);
+      plan_conversions(i);
+    }
     schedule.scratch_bytes += size_;
   }
 
   std::vector<Step> arrange(const std::vector<Step>& reads) {
+    std::uint64_t bytes_read = 0;
+    std::size_t overwritten = 0;
     for (Step read : reads) {
-      // A held weight starts a step, so it is the first source of every step that reads it.
-      const bool fills_hold = is_weight(schedule_.sources[read.first_source]);
-      if (fills_hold && (weights_.empty() || weights_.back().position != read.first_source))
-        admit(read.first_source);
-      if (fills_hold) read.after = std::max(read.after, place_is_free_after_);
-      steps_.push_back(read);
-      bytes_read_ += read.bytes();
-      if (fills_hold) {
-        weights_.back().read_after = count();
-        weights_.back().bytes_read_then = bytes_read_;
+      const std::uint64_t reach = reach_of(read);
+      while (overwritten < conversions_.size() && conversions_[overwritten].start + size_ < reach) {
+        if (overwritten++ == converted_) convert_next();
       }
-      // Converting a weight only when its reads have probably landed keeps threads from waiting.
-      const std::uint64_t lag = limits_.hold_slack_bytes / 4;
-      while (converted_ < weights_.size() && weights_[converted_].bytes_read_then + lag < bytes_read_)
+      if (reach > 0 && overwritten > 0)
+        read.after = std::max(read.after, conversions_[overwritten - 1].done_after);
+      steps_.push_back(read);
+      bytes_read += read.bytes();
+      for (Weight& weight : std::span(weights_).subspan(read.first_source, read.source_count)) {
+        weight.read_after = static_cast<std::uint32_t>(steps_.size());
+        weight.bytes_read_then = bytes_read;
+      }
+      // One conversion at a time, and only once its reads have probably landed, keeps the bus busy.
+      if (converted_ == conversions_.size()) continue;
+      const Weight& needed = last_weight(conversions_[converted_].step);
+      if (needed.read_after > 0 && needed.bytes_read_then + (limits_.hold_slack_bytes / 4) < bytes_read)
         convert_next();
     }
-    while (converted_ < weights_.size()) convert_next();
+    while (converted_ < conversions_.size()) convert_next();
     return std::move(steps_);
   }
 
  private:
   struct Weight {
-    std::uint32_t position;  ///< in Schedule::sources
-    std::uint64_t ring_end;  ///< counting every lap
-    std::uint64_t bytes;
+    std::uint64_t start = 0;
     std::uint64_t bytes_read_then = 0;
     std::uint32_t read_after = 0;
-    std::uint32_t converted_after = 0;
   };
 
-  [[nodiscard]] bool is_weight(std::uint32_t source) const {
-    return schedule_.hold(source) != nullptr && schedule_.hold(source)->for_peaks;
-  }
-  [[nodiscard]] std::uint32_t count() const { return static_cast<std::uint32_t>(steps_.size()); }
+  struct PlannedStep {
+    Step step;
+    std::uint64_t start = 0;
+    std::uint32_t done_after = 0;
+  };
 
-  void admit(std::uint32_t position) {
-    const std::uint32_t source = schedule_.sources[position];
-    const std::uint64_t bytes = held_bytes(catalog_.tensors[source]);
-    std::uint64_t start = weights_.empty() ? 0 : weights_.back().ring_end;
-    if ((start % size_) + bytes > size_) start = round_up(start, size_);
-    for (; evicted_ < weights_.size(); ++evicted_) {
-      const Weight& old = weights_[evicted_];
-      if (old.ring_end - old.bytes + size_ >= start + bytes) break;
-      if (converted_ == evicted_) convert_next();
-      place_is_free_after_ = old.converted_after;
+  // These take positions in Schedule::sources.
+  [[nodiscard]] const SourceTensor& source_at(std::uint32_t i) const {
+    return catalog_.tensors[schedule_.sources[i]];
+  }
+  [[nodiscard]] std::uint64_t ring_bytes(std::uint32_t i) const {
+    return bytes_in_ring(schedule_.hold(schedule_.sources[i]), source_at(i));
+  }
+
+  [[nodiscard]] const Weight& last_weight(const Step& step) const {
+    return weights_[step.first_source + step.source_count - 1];
+  }
+
+  /// The ring position up to which a read writes; 0 if it holds nothing.
+  [[nodiscard]] std::uint64_t reach_of(const Step& read) const {
+    for (std::uint32_t i = read.first_source + read.source_count; i-- > read.first_source;) {
+      if (ring_bytes(i) > 0)
+        return weights_[i].start + std::min(source_at(i).bytes, read.end - source_at(i).offset);
     }
-    schedule_.holds[schedule_.hold_of[source]].offset = base_ + (start % size_);
-    weights_.push_back({position, start + bytes, bytes});
+    return 0;
+  }
+
+  /// Small weights share a step, and large ones take several.
+  void plan_conversions(std::uint32_t i) {
+    const SourceTensor& source = source_at(i);
+    const std::uint64_t window = limits_.hold_window_bytes;
+    const std::uint64_t end = source.offset + source.bytes;
+    if (!conversions_.empty()) {
+      auto& [last, start, done_after] = conversions_.back();
+      if (last.file == source.file && end - last.begin <= window &&
+          weights_[i].start + source.bytes - start <= window) {
+        last.end = end;
+        last.source_count = i + 1 - last.first_source;
+        return;
+      }
+    }
+    for (std::uint64_t at = source.offset; at < end; at += window) {
+      conversions_.push_back({{source.file, at, std::min(end, at + window), i, 1, 0, true, true},
+                              weights_[i].start + (at - source.offset)});
+    }
   }
 
   void convert_next() {
-    Weight& weight = weights_[converted_++];
-    const SourceTensor& source = catalog_.tensors[schedule_.sources[weight.position]];
-    const std::uint64_t window = limits_.hold_window_bytes;
-    for (std::uint64_t at = 0; at < source.bytes; at += window) {
-      steps_.push_back({source.file, source.offset + at, source.offset + std::min(source.bytes, at + window),
-                        weight.position, 1, weight.read_after, true, true});
-    }
-    weight.converted_after = count();
+    PlannedStep& planned = conversions_[converted_++];
+    steps_.emplace_back(planned.step).after = last_weight(planned.step).read_after;
+    planned.done_after = static_cast<std::uint32_t>(steps_.size());
   }
 
   const Catalog& catalog_;
   const ScheduleLimits& limits_;
-  Schedule& schedule_;
-  std::uint64_t base_;
+  const Schedule& schedule_;
   std::uint64_t size_ = 0;
-  std::vector<Step> steps_;
-  std::deque<Weight> weights_;
+  std::vector<Weight> weights_;
+  std::vector<PlannedStep> conversions_;
   std::size_t converted_ = 0;
-  std::size_t evicted_ = 0;
-  std::uint32_t place_is_free_after_ = 0;
-  std::uint64_t bytes_read_ = 0;
+  std::vector<Step> steps_;
 };
 
 }  // namespace

@@ -5,6 +5,14 @@
 
 namespace fst {
 
+/// What a source takes of the ring of held weights.
+inline std::uint64_t bytes_in_ring(const Hold* hold, const SourceTensor& source) {
+  return hold != nullptr && hold->for_peaks ? round_up(source.bytes, tensor_alignment) : 0;
+}
+
+/// The most that the weights which join a step midway may take of the ring.
+inline std::uint64_t held_bytes_a_step(const ScheduleLimits& limits) { return 2 * limits.window_bytes; }
+
 /// Decides which sources are held and on which devices, and gives peaks and scales their lasting places.
 void choose_holds(const Catalog& catalog, const Layout& layout, Schedule& schedule);
 

@@ -138,6 +138,7 @@ class PieceCutter {
       piece.op.first_col = scaled ? narrow(part.col + at.col) : 0;
       piece.target =
           within(target, to_size, part.transposed ? Rectangle{at.col, at.cols, at.row, at.rows} : at);
+      if (peaks != nullptr) piece.held = peaks->offset + (piece.source.offset - source.offset);
       pieces_.push_back(piece);
     };
 
@@ -151,7 +152,7 @@ class PieceCutter {
     } else if (part.conversion ==
                Conversion::make_scale) {  // reads only the peaks; done with the first window
       piece.source = {source.offset, 1, 0, 0};
-      if (step_.begin == source.offset) emit({0, part.rows, 0, part.cols});
+      if (step_.begin <= source.offset) emit({0, part.rows, 0, part.cols});
     } else {
       part.conversion = Conversion::none;  // its own rectangle, not all that its peaks came from
       const Extent extent = source_extent(part, source);

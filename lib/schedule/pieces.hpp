@@ -18,6 +18,7 @@ struct Piece {
   unsigned rank = 0;
   Extent source;                        ///< the bytes of the file that the op reads
   std::uint64_t lead = 0;               ///< from source.offset to the op's element (0, 0)
+  std::uint64_t held = 0;               ///< in a step from a hold: where source.offset lies in scratch memory
   std::optional<std::uint32_t> output;  ///< absent for work on a hold
   Extent target;                        ///< in the output's unpadded bytes, or else in scratch memory
   std::optional<std::uint64_t> scales;  ///< in scratch memory

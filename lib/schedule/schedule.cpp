@@ -44,8 +44,8 @@ void index_parts(const Catalog& catalog, const Layout& layout, Schedule& schedul
 /// Turns the needed ranges of sources, given in file order, into steps.
 class WindowCutter {
  public:
-  WindowCutter(const Catalog& catalog, const Layout& layout, std::uint64_t window_bytes, Schedule& schedule)
-      : catalog_(catalog), layout_(layout), window_bytes_(window_bytes), schedule_(schedule) {}
+  WindowCutter(const Catalog& catalog, const Layout& layout, const ScheduleLimits& limits, Schedule& schedule)
+      : catalog_(catalog), layout_(layout), limits_(limits), schedule_(schedule) {}
 
   /// No later source joins the steps so far.
   void break_here() { may_extend_ = false; }
@@ -73,6 +73,8 @@ class WindowCutter {
       }
     }
     if (ranges_.empty()) return;
+    held_in_step_ += bytes_in_ring(schedule_.hold(index), source);
+    if (held_in_step_ > held_bytes_a_step(limits_)) break_here();
     std::ranges::sort(ranges_);
     schedule_.sources.push_back(index);
     std::uint64_t covered = 0;
@@ -92,8 +94,9 @@ class WindowCutter {
       if (!extends) {
         steps.push_back({.file = source.file, .begin = begin, .first_source = position});
         // A window that starts just short of a block's end would otherwise be a block too small.
-        limit_ = std::max(round_down(begin + unit - 1, read_alignment) + window_bytes_, begin + unit);
+        limit_ = std::max(round_down(begin + unit - 1, read_alignment) + limits_.window_bytes, begin + unit);
         may_extend_ = true;
+        held_in_step_ = 0;
       }
       begin = std::min(end, source.offset + round_down(limit_ - source.offset, unit));
       steps.back().end = begin;
@@ -104,17 +107,18 @@ class WindowCutter {
 
   const Catalog& catalog_;
   const Layout& layout_;
-  std::uint64_t window_bytes_;
+  const ScheduleLimits& limits_;
   Schedule& schedule_;
   std::vector<std::pair<std::uint64_t, std::uint64_t>> ranges_;
   std::uint64_t limit_ = 0;
+  std::uint64_t held_in_step_ = 0;
   bool may_extend_ = false;
   bool converts_ = false;
 };
 
-void cut_windows(const Catalog& catalog, const Layout& layout, std::uint64_t window_bytes,
+void cut_windows(const Catalog& catalog, const Layout& layout, const ScheduleLimits& limits,
                  Schedule& schedule) {
-  WindowCutter cutter(catalog, layout, window_bytes, schedule);
+  WindowCutter cutter(catalog, layout, limits, schedule);
   const auto sources = static_cast<std::uint32_t>(catalog.tensors.size());
   const auto is_scale = [&](std::uint32_t i) {
     return schedule.hold(i) != nullptr && !schedule.hold(i)->for_peaks;
@@ -127,7 +131,7 @@ void cut_windows(const Catalog& catalog, const Layout& layout, std::uint64_t win
   cutter.break_here();
   for (std::uint32_t i = 0; i < sources; ++i) {
     if (is_scale(i)) continue;
-    if (schedule.hold(i) != nullptr) cutter.break_here();  // it may have to wait for the weight before it
+
     cutter.add(i);
   }
   for (Step& step : std::span(schedule.steps).subspan(scale_steps)) step.after = scale_steps;
@@ -178,7 +182,7 @@ Schedule make_schedule(const Catalog& catalog, const Layout& layout, unsigned de
   place_outputs(layout, device_count, schedule);
   index_parts(catalog, layout, schedule);
   choose_holds(catalog, layout, schedule);
-  cut_windows(catalog, layout, limits.window_bytes, schedule);
+  cut_windows(catalog, layout, limits, schedule);
   schedule.has_dependencies = !schedule.holds.empty();
   if (schedule.has_dependencies) {
     add_hold_steps(catalog, limits, schedule);

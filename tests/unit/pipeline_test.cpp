@@ -68,7 +68,8 @@ class Trial {
         R"({"model_type": "llama", "hidden_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2})",
         "config", Failure::usage);
     plan_->layout = make_layout(checkpoint_->catalog, config, {}, plan_->options);
-    const ScheduleLimits limits{4096 * (1 + (random_() % 4)), 16384, 20'000 * (random_() % 4)};
+    const ScheduleLimits limits{4096 * (1 + (random_() % 6)), 4096 * (1 + (random_() % 12)),
+                                20'000 * (random_() % 4)};
     plan_->schedule = make_schedule(checkpoint_->catalog, plan_->layout, devices, limits);
     plan_->settings = {.threads = static_cast<unsigned>(1 + (random_() % 4)),
                        .depth = static_cast<unsigned>(1 + (random_() % 4)),
@@ -113,7 +114,7 @@ class Trial {
       end += bytes;
     };
     add("model.embed_tokens.weight", {100, 96});
-    for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
+    for (const std::string layer : {"model.layers.0.", "model.layers.1.", "model.layers.2."}) {
       add(layer + "input_layernorm.weight", {96});
       for (const char* name : {"self_attn.q_proj", "self_attn.o_proj"})
         add(layer + name + ".weight", {96, 96});
