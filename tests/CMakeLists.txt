@@ -5,6 +5,9 @@ if(NOT Catch2_FOUND OR NOT ZLIB_FOUND)
   return()
 endif()
 
+# Tests are never installed, so CMake can give them the build tree's paths as they are.
+set(CMAKE_BUILD_WITH_INSTALL_RPATH OFF)
+
 add_library(fst_catch OBJECT support/main.cpp)
 target_include_directories(fst_catch PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(fst_catch PUBLIC FST_CATCH_MAJOR=${Catch2_VERSION_MAJOR})

@@ -20,7 +20,7 @@ if(FST_MPI AND MPI_CXX_FOUND)
   # Only MPI's C library is needed, and its C++ one may be missing where the plug-in runs.
   target_link_options(fst_mpi PRIVATE LINKER:--as-needed)
   set_target_properties(fst_mpi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${FST_PLUGIN_DIRECTORY}
-    CXX_VISIBILITY_PRESET hidden BUILD_WITH_INSTALL_RPATH ON)
+    CXX_VISIBILITY_PRESET hidden)
   add_dependencies(fst-bench fst_mpi)
 else()
   message(STATUS "fst: not building the MPI plug-in, so fst-bench runs in one process only")

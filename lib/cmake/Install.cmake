@@ -19,7 +19,7 @@ endforeach()
 
 foreach(plugin fst_cuda fst_hip fst_mpi)
   if(TARGET ${plugin})
-    set_target_properties(${plugin} PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/.." INSTALL_RPATH_USE_LINK_PATH ON)
+    set_target_properties(${plugin} PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/..")
     install(TARGETS ${plugin} LIBRARY DESTINATION lib/fst COMPONENT runtime)
   endif()
 endforeach()

@@ -22,6 +22,11 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${FST_WERROR})
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(FST_PLUGIN_DIRECTORY ${PROJECT_BINARY_DIR}/lib/fst)
+# So they share their search paths too. CMake would pad a path that it must rewrite with empty entries, which
+# make the loader search the working directory. As RUNPATH, they yield to LD_LIBRARY_PATH.
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+add_link_options(LINKER:--enable-new-dtags)
 
 # GCC 12 warns wrongly of overlap in std::string's concatenation.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>"
