@@ -2,7 +2,6 @@
 
 import json
 import random
-import struct
 
 from harness import write_safetensors
 
@@ -12,11 +11,6 @@ INDEX = "model.safetensors.index.json"
 def weights(*names, seed=0):
     """Tensors whose bytes depend on the name and the seed, so that a checksum tells which copy was loaded."""
     return {name: ("F16", [2, 4], random.Random(f"{name}{seed}").randbytes(16)) for name in names}
-
-
-def file_bytes(header, data=b""):
-    header = header.encode() if isinstance(header, str) else header
-    return struct.pack("<Q", len(header)) + header + data
 
 
 def write_json(path, content):

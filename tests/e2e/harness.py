@@ -10,12 +10,19 @@ import subprocess
 import zlib
 from pathlib import Path
 
+from safetensors import deserialize
+
 BIN = Path(os.environ.get("FST_BIN", Path(__file__).parents[2] / "build" / "bin")).absolute()
 DEVICE = os.environ.get("FST_TEST_DEVICE", "cpu")
 
 
 def crc(data):
     return f"{zlib.crc32(data):08x}"
+
+
+def file_bytes(header, data=b""):
+    header = header.encode() if isinstance(header, str) else header
+    return struct.pack("<Q", len(header)) + header + data
 
 
 def write_safetensors(path, tensors, metadata=None, data_start=None):
@@ -27,8 +34,17 @@ def write_safetensors(path, tensors, metadata=None, data_start=None):
     text = json.dumps(header).encode()
     text += b" " * (((data_start or 0) - len(text)) % 8)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(struct.pack("<Q", len(text)) + text + b"".join(t[2] for t in tensors.values()))
+    path.write_bytes(file_bytes(text, b"".join(t[2] for t in tensors.values())))
     return path
+
+
+def read_safetensors(*paths):
+    """{name: (dtype, shape, bytes)}, as the reference reads the files."""
+    return {
+        name: (t["dtype"], t["shape"], bytes(t["data"]))
+        for path in paths
+        for name, t in deserialize(path.read_bytes())
+    }
 
 
 def summary(tensors):

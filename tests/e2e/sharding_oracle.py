@@ -354,7 +354,8 @@ def slice_of(name, tensor, tp, rank, held):
         return np.moveaxis(data[rank * size : (rank + 1) * size], 0, axis)
     ends = np.cumsum([size for size, _ in tensor.segments])
     pieces = []
-    for segment, (_, heads) in zip(np.split(data, ends[:-1] * len(data) // ends[-1]), tensor.segments):
+    segments = np.split(data, ends[:-1] * len(data) // ends[-1])
+    for segment, (_, heads) in zip(segments, tensor.segments, strict=True):
         count = min(heads or tp, tp)
         pieces.append(np.split(segment, count)[rank * count // tp])
     return np.moveaxis(np.concatenate(pieces), 0, axis)

@@ -11,8 +11,8 @@ import zipfile
 
 import pytest
 import safetensors
-from checkpoints import assert_mentions, file_bytes, load, weights, write_sharded
-from harness import crc, summary, write_safetensors
+from checkpoints import assert_mentions, load, weights, write_sharded
+from harness import crc, file_bytes, summary, write_safetensors
 
 BITS = {
     name: bits

@@ -11,8 +11,7 @@ import zlib
 from pathlib import Path
 
 import pytest
-import safetensors
-from harness import BIN, DEVICE, crc, summary, write_safetensors
+from harness import BIN, DEVICE, crc, file_bytes, read_safetensors, summary, write_safetensors
 
 BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 BITS |= dict.fromkeys(["BOOL", "U8", "I8", "F8_E5M2", "F8_E4M3", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"], 8)
@@ -27,14 +26,6 @@ def random_tensors(rng, prefix=""):
         for i, shape in enumerate(shapes + [[], [rng.randrange(30_000)]] * (bits >= 8)):
             tensors[f"{prefix}{dtype}.{i}"] = (dtype, shape, rng.randbytes(math.prod(shape) * bits // 8))
     return tensors
-
-
-def reference(*paths):
-    return {
-        name: (t["dtype"], t["shape"], crc(t["data"]))
-        for path in paths
-        for name, t in safetensors.deserialize(path.read_bytes())
-    }
 
 
 def evict(path, offset=0):
@@ -63,7 +54,7 @@ def test_checksums_equal_the_reference_whatever_the_path(fst, tmp_path, seed):
     options = ["--io", io, "--verify", rng.choice(["fast", "full"]), "--threads", rng.randrange(1, 6)]
     options += ["--chunk-size", rng.choice(["4K", "20KiB", "2M"]), "--queue-depth", rng.randrange(1, 5)]
     options += ["--stream"] * (seed % 4 == 3)
-    assert fst.tensors(*paths, *options) == {0: reference(*paths)}
+    assert fst.tensors(*paths, *options) == {0: summary(read_safetensors(*paths))}
 
 
 def test_files_written_by_other_programs(fst):
@@ -73,7 +64,7 @@ def test_files_written_by_other_programs(fst):
     paths = sorted(Path(folder).glob("*.safetensors"))
     assert paths
     for path in paths:
-        assert fst.tensors(path, "--verify", "full") == {0: reference(path)}
+        assert fst.tensors(path, "--verify", "full") == {0: summary(read_safetensors(path))}
 
 
 def test_a_tensor_past_4_gib(fst, tmp_path):
@@ -82,7 +73,7 @@ def test_a_tensor_past_4_gib(fst, tmp_path):
     header = json.dumps({n: {"dtype": "U8", "shape": s, "data_offsets": o} for n, (s, o) in entries.items()})
     path = tmp_path / "sparse.safetensors"
     with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(header)) + header.encode() + b"head")
+        file.write(file_bytes(header, b"head"))
         file.seek(size - 8, os.SEEK_CUR)
         file.write(b"tailnext")
     wanted, zeros = zlib.crc32(b"head"), bytes(1 << 24)

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import BIN, DEVICE, summary, write_safetensors
+from harness import BIN, DEVICE, file_bytes, summary, write_safetensors
 
 TENSORS = {f"w{i}": ("U8", [3 << 20], random.Random(i).randbytes(3 << 20)) for i in range(4)}
 WANTED = {0: summary(TENSORS)}
@@ -29,7 +29,7 @@ def model(tmp_path):
 def sparse_model(folder, size):
     header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
     path = folder / "sparse.safetensors"
-    path.write_bytes(struct.pack("<Q", len(header)) + header)
+    path.write_bytes(file_bytes(header))
     os.truncate(path, 8 + len(header) + size)
     return path
 

@@ -2,11 +2,11 @@
 
 import pytest
 from harness import DEVICE
+from published import GPT2, SMOL, download
 
 pytest.importorskip("fstload", exc_type=ModuleNotFoundError)
 transformers = pytest.importorskip("transformers")
 
-import huggingface_hub  # noqa: E402
 import safetensors.torch  # noqa: E402
 import torch  # noqa: E402
 
@@ -26,11 +26,9 @@ def logits(model, state):
         return model.to(TORCH_DEVICE).eval()(torch.arange(40, 48, device=TORCH_DEVICE)[None]).logits
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", [GPT2, SMOL])
 def test_a_real_model_gives_the_same_logits(name):
-    path = huggingface_hub.try_to_load_from_cache(name, "model.safetensors")
-    if not isinstance(path, str):
-        pytest.skip(f"{name} is not in the Hugging Face cache")
+    path = download(name) / "model.safetensors"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, local_files_only=True)
     # Cloned, since matrix kernels may sum in another order at the file mapping's odd alignment.
     reference = {key: t.clone() for key, t in safetensors.torch.load_file(path, TORCH_DEVICE).items()}

@@ -1,21 +1,17 @@
-"""Published models, loaded, sharded and quantised, then run. They are downloaded by name if not cached."""
+"""Published models, loaded, sharded and quantised, then run."""
 
 import functools
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
-from harness import summary
-from safetensors import deserialize
+from harness import read_safetensors, summary
+from published import GPT2, SMOL, download
 from torch.nn import functional
 from torch_oracle import QUANTIZED, read_rank
 
 transformers = pytest.importorskip("transformers")
-hub = pytest.importorskip("huggingface_hub")
 
-GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 TEXT = (
     "The ferry leaves the harbour at seven in the morning, when the water is still grey and the fishing "
     "boats are coming home. Most of the passengers work on the mainland, and they sit in the same seats "
@@ -27,14 +23,6 @@ TEXT = (
     "the water is the only quiet time they have. Others point out that the doctor comes once a week, that "
     "bread costs more than it does in town, and that their children will not wait for another thirty years."
 )
-
-
-def download(name):
-    try:
-        paths = [hub.try_to_load_from_cache(name, file) or hub.hf_hub_download(name, file) for file in FILES]
-    except OSError as error:
-        pytest.skip(f"{name} is not to be had: {error}")
-    return Path(paths[0]).parent
 
 
 @pytest.fixture
@@ -59,9 +47,8 @@ def reference(folder):
 
 @pytest.mark.parametrize("name", [GPT2, SMOL])
 def test_every_checksum_equals_zlibs(fst, name):
-    folder = download(name)
-    tensors = deserialize((folder / "model.safetensors").read_bytes())
-    assert fst.tensors(name) == {0: summary({key: (t["dtype"], t["shape"], t["data"]) for key, t in tensors})}
+    tensors = read_safetensors(download(name) / "model.safetensors")
+    assert fst.tensors(name) == {0: summary(tensors)}
 
 
 def embed(ranks, name, tokens):

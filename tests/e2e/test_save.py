@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import crc, summary, write_safetensors
-from safetensors import deserialize, safe_open
+from harness import crc, read_safetensors, summary, write_safetensors
+from safetensors import safe_open
 
 FIXTURE = Path(__file__).parent / "fixtures" / "saved-v1"
 CONFIG = {
@@ -81,11 +81,6 @@ def limit(kind, most):
     return lambda: resource.setrlimit(kind, (most, most))
 
 
-def stored(path):
-    """{name: (dtype, shape, bytes)}, as the reference reads it."""
-    return {name: (t["dtype"], t["shape"], bytes(t["data"])) for name, t in deserialize(path.read_bytes())}
-
-
 def metadata(path):
     with safe_open(path, "numpy") as file:
         return file.metadata()
@@ -96,7 +91,7 @@ def test_the_reference_reads_what_was_loaded(fst, model, out):
     assert sorted(os.listdir(out)) == ["config.json", *map(shard, range(4)), "tokenizer.json"]
     for rank in range(4):
         path = out / shard(rank)
-        tensors, notes = stored(path), metadata(path)
+        tensors, notes = read_safetensors(path), metadata(path)
         assert summary(tensors) == loaded[rank]
         assert (8 + struct.unpack("<Q", path.read_bytes()[:8])[0]) % 4096 == 0
         assert re.fullmatch("[0-9a-f]+", notes.pop("fst.rank_digest"))
@@ -118,7 +113,7 @@ def test_the_reference_reads_what_was_loaded(fst, model, out):
 
 def test_one_rank_saves_the_source_bytes(fst, model, out):
     fst.report(model, "--save", f"{out}/")
-    assert stored(out / shard(0)) == stored(model / "model.safetensors")
+    assert read_safetensors(out / shard(0)) == read_safetensors(model / "model.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -150,7 +145,7 @@ def test_many_ranks_need_few_descriptors(fst, tmp_path, out):
         2,
         preexec_fn=limit(resource.RLIMIT_NOFILE, 100),
     )
-    assert [stored(out / shard(rank)) for rank in range(128)] == [stored(source)] * 128
+    assert [read_safetensors(out / shard(rank)) for rank in range(128)] == [read_safetensors(source)] * 128
 
 
 @pytest.mark.parametrize("stream", [(), ("--stream",)], ids=["resident", "stream"])
@@ -162,7 +157,7 @@ def test_padded_rows_are_saved_dense_and_padded_again(fst, model, out, stream):
     }
     write_safetensors(model / "model.safetensors", tensors)
     fst.report(model, "--pad-rows", "--save", out, *stream)
-    assert stored(out / shard(0)) == tensors
+    assert read_safetensors(out / shard(0)) == tensors
     dense, padded = (fst.report(out, *options)["ranks"][0] for options in [(), ("--pad-rows",)])
     assert padded["memory_bytes"] - dense["memory_bytes"] == 8 * 256
     assert fst.tensors(out, "--pad-rows") == {0: summary(tensors)}

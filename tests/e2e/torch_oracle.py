@@ -3,8 +3,7 @@
 import json
 
 import torch
-from harness import write_safetensors
-from safetensors import deserialize
+from harness import read_safetensors, write_safetensors
 
 torch.set_num_threads(1)  # its threads spin while they wait, which is slow on a busy machine
 
@@ -49,10 +48,10 @@ def write_tensors(path, tensors, config=None):
 
 
 def read_rank(folder, rank=0):
+    tensors = read_safetensors(*folder.glob(f"model-rank-{rank}-part-*.safetensors"))
     return {
-        name: torch.frombuffer(bytearray(t["data"]), dtype=DTYPES[t["dtype"]]).reshape(t["shape"])
-        for path in folder.glob(f"model-rank-{rank}-part-*.safetensors")
-        for name, t in deserialize(path.read_bytes())
+        name: torch.frombuffer(bytearray(data), dtype=DTYPES[dtype]).reshape(shape)
+        for name, (dtype, shape, data) in tensors.items()
     }
 
 
