@@ -80,6 +80,7 @@ Plan make_plan(const std::vector<nb::bytes>& encoded_paths,
   Options options;
   for (const auto& [name, value] : settings) options.set(name, text_of(value));
   std::vector<std::string> paths;
+  paths.reserve(encoded_paths.size());
   for (const nb::bytes& path : encoded_paths) paths.push_back(text_of(path));
   const nb::gil_scoped_release unlocked;
   return Plan(Checkpoint(paths, options), options);

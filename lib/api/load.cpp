@@ -26,6 +26,7 @@ std::vector<Tensor> make_tensors(const std::shared_ptr<const PlanState>& plan, c
   const bool resident = loaded != nullptr && !loaded->arenas.empty();
   const bool summed = loaded != nullptr && plan->settings.checksums;
   std::vector<std::shared_ptr<Owner>> owners;
+  owners.reserve(layout.ranks.size());
   for (std::size_t i = 0; i < layout.ranks.size(); ++i) {
     owners.push_back(std::make_shared<Owner>(plan, resident ? loaded->arenas[i] : nullptr));
   }

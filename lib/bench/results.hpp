@@ -104,7 +104,7 @@ struct Case {
   [[nodiscard]] double cpu_seconds() const;
   [[nodiscard]] double rank_seconds(std::size_t index) const;
   [[nodiscard]] const Run& middle_run() const;
-  [[nodiscard]] double rate_in(double seconds) const;  ///< bytes loaded over this time, in GB/s
+  [[nodiscard]] double rate_in(double time) const;  ///< bytes loaded over this time, in GB/s
   [[nodiscard]] double gb_per_s() const { return rate_in(seconds()); }
   [[nodiscard]] std::optional<double> ceiling_gb_per_s() const;
   [[nodiscard]] std::optional<double> share() const;  ///< of the ceiling

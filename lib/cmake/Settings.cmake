@@ -33,7 +33,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-missi
                     "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>")
 if(FST_SANITIZE)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${FST_SANITIZE};-fno-sanitize-recover=all>")
-  add_compile_definitions(FST_SANITIZED)
+  add_compile_definitions(FST_SANITIZED _GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${FST_SANITIZE})
 endif()
 

@@ -5,6 +5,7 @@
 void fst::test::fuzz(const std::string& input) {
   const Manifest manifest = parse_manifest(input, "fuzz");
   std::vector<Tensor> tensors;
+  tensors.reserve(manifest.entries.size());
   for (const ManifestEntry& entry : manifest.entries) {
     tensors.push_back({.name = entry.name,
                        .dtype = entry.dtype,

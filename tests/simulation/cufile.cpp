@@ -9,8 +9,8 @@
 namespace {
 
 struct Status {
-  int error = 0;
-  int driver_error = 0;
+  int error;
+  int driver_error;
 };
 
 struct Description {

@@ -60,6 +60,7 @@ struct SaveCase {
 
   [[nodiscard]] std::vector<Tensor> tensors() const {
     std::vector<Tensor> all;
+    all.reserve(contents.size());
     for (const std::string& bytes : contents) all.push_back({.crc32 = zlib_crc_of_text(bytes)});
     return all;
   }
