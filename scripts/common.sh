@@ -1,0 +1,35 @@
+# Sourced by the scripts that set a machine up and build: moves to the checkout's root and defines their steps.
+# shellcheck shell=bash disable=SC2034
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+
+build_packages=(g++ cmake make ninja-build pkg-config libcli11-dev libfmt-dev libisal-dev libsimdjson-dev
+  libspdlog-dev libssl-dev liburing-dev)
+test_packages=("${build_packages[@]}" ca-certificates catch2 python3-dev python3-venv strace zlib1g-dev)
+
+export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}
+
+step() { printf '\n== %s  %s\n' "$(date +%T)" "$*"; }
+
+# Installs those that are missing. With all of them in place, it needs neither root nor a network.
+install_packages() {  # PACKAGE...
+  local package missing=() as_root=()
+  if ! command -v apt-get > /dev/null; then
+    echo "This system has no apt; going on as if it had its own $*" >&2
+    return
+  fi
+  for package in "$@"; do
+    [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2> /dev/null) == installed* ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  step "Installing ${missing[*]}"
+  ((EUID == 0)) || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}"
+}
+
+# Builds each source folder as one translation unit, which is quickest from cold.
+build() {  # FOLDER CMAKE_OPTION...
+  step "Building into $1"
+  cmake -S . -B "$1" -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 "${@:2}"
+  cmake --build "$1" --parallel "$(nproc)"
+}

@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Installs the build's dependencies with apt, builds into build/, and loads a checkpoint.
+#
+# Usage: scripts/quickstart.sh [PATH [FST_LOAD_OPTION...]]      default: a sample of random bytes, made here
+set -euo pipefail
+caller=$PWD
+source "$(dirname "$0")/common.sh"
+
+write_sample() {  # FILE
+  local name header="" bytes=0 rows=4096 columns=2048
+  for name in {q,k,v,o}_proj; do
+    header+=",\"model.layers.0.self_attn.$name.weight\":{\"dtype\":\"BF16\",\"shape\":[$rows,$columns],"
+    header+="\"data_offsets\":[$bytes,$((bytes += 2 * rows * columns))]}"
+  done
+  # The header's length, 1024, in eight little-endian bytes; the header, padded to that; the data.
+  printf '\0\4\0\0\0\0\0\0%-1024s' "{${header#,}}" > "$1"
+  head -c "$bytes" /dev/urandom >> "$1"
+}
+
+install_packages "${build_packages[@]}"
+build build
+
+if (($# == 0)); then
+  caller=$PWD
+  set -- build/sample.safetensors
+  write_sample "$1"
+fi
+step "build/bin/fst-load $*"
+command=$PWD/build/bin/fst-load
+cd "$caller"
+exec "$command" "$@"
