@@ -2,6 +2,7 @@
 #include <array>
 
 #include <string>
+#include <type_traits>
 
 #include "backends/backend.hpp"
 #include "backends/gpu/kernels.hpp"
@@ -36,69 +37,117 @@ class OnDevice {
   KeepCurrentDevice keep_;
 };
 
+using Stream = std::shared_ptr<std::remove_pointer_t<GPU(Stream_t)>>;
+using Event = std::shared_ptr<std::remove_pointer_t<GPU(Event_t)>>;
+
+Stream make_stream(int index) {
+  const OnDevice on(index);
+  GPU(Stream_t) stream = nullptr;
+  check(GPU(StreamCreateWithFlags)(&stream, GPU(StreamNonBlocking)), "create a stream");
+  return {stream, [index](GPU(Stream_t) old) { release_on(index, [&] { return GPU(StreamDestroy)(old); }); }};
+}
+
+Event make_event(int index) {
+  const OnDevice on(index);
+  GPU(Event_t) event = nullptr;
+  check(GPU(EventCreateWithFlags)(&event, GPU(EventDisableTiming)), "create an event");
+  return {event, [index](GPU(Event_t) old) { release_on(index, [&] { return GPU(EventDestroy)(old); }); }};
+}
+
+/// What a device's queues share.
+struct Shared {
+  int index;
+  /// All uploads go through one stream. From several, the copy engine would take them in an order of its own,
+  /// and the slot that a thread is waiting for could be the last.
+  Stream uploads;
+  std::shared_ptr<std::byte> crc_powers;
+};
+
 class GpuQueue final : public Queue {
  public:
-  GpuQueue(int index, std::shared_ptr<const std::byte> powers) : index_(index), powers_(std::move(powers)) {
-    const OnDevice on(index_);
-    check(GPU(StreamCreateWithFlags)(&stream_, GPU(StreamNonBlocking)), "create a stream");
-  }
+  explicit GpuQueue(Shared shared)
+      : shared_(std::move(shared)), own_(make_stream(shared_.index)), handover_(make_event(shared_.index)) {}
   GpuQueue(const GpuQueue&) = delete;
 
   ~GpuQueue() override {
-    release_on(index_, [&] {
-      static_cast<void>(GPU(StreamSynchronize)(stream_));
-
-      return GPU(StreamDestroy)(stream_);
-    });
+    release_on(shared_.index, [&] { return wait(); });
   }
 
   void upload(std::byte* device, const std::byte* host, std::size_t bytes) override {
-    const OnDevice on(index_);
-    check(GPU(MemcpyAsync)(device, host, bytes, GPU(MemcpyHostToDevice), stream_), "copy to the device");
+    const OnDevice on(shared_.index);
+    GPU(Stream_t) uploads = shared_.uploads.get();
+    if (last_ == Last::own_work) {
+      check(GPU(EventRecord)(handover_.get(), own_.get()), "record an event");
+      check(GPU(StreamWaitEvent)(uploads, handover_.get(), 0), "order two streams");
+    }
+    check(GPU(MemcpyAsync)(device, host, bytes, GPU(MemcpyHostToDevice), uploads), "copy to the device");
+    check(GPU(EventRecord)(handover_.get(), uploads), "record an event");
+    last_ = Last::upload;
   }
 
   void download(std::byte* host, const std::byte* device, std::size_t bytes) override {
-    const OnDevice on(index_);
-    check(GPU(MemcpyAsync)(host, device, bytes, GPU(MemcpyDeviceToHost), stream_), "copy from the device");
+    const OnDevice on(shared_.index);
+    check(GPU(MemcpyAsync)(host, device, bytes, GPU(MemcpyDeviceToHost), own_stream()),
+          "copy from the device");
   }
 
   void run(std::span<const Op> ops) override {
     if (ops.empty()) return;
-    const OnDevice on(index_);
-    check(launch_ops(ops, stream_), "launch the copy kernel");
+    const OnDevice on(shared_.index);
+    check(launch_ops(ops, own_stream()), "launch the copy kernel");
   }
 
   void checksum(std::span<const Region> regions) override {
     if (regions.empty()) return;
-    const OnDevice on(index_);
-    check(launch_checksums(regions, reinterpret_cast<const CrcPowers*>(powers_.get()), stream_),
-          "launch the checksum kernel");
+    const OnDevice on(shared_.index);
+    check(
+        launch_checksums(regions, reinterpret_cast<const CrcPowers*>(shared_.crc_powers.get()), own_stream()),
+        "launch the checksum kernel");
   }
 
   void finish() override {
-    const OnDevice on(index_);
-    check(GPU(StreamSynchronize)(stream_), "finish its work");
+    if (last_ == Last::nothing) return;
+    const OnDevice on(shared_.index);
+    check(wait(), "finish its work");
+    last_ = Last::nothing;
   }
 
  private:
-  int index_;
-  std::shared_ptr<const std::byte> powers_;
-  GPU(Stream_t) stream_ = nullptr;
+  enum class Last : std::uint8_t { nothing, upload, own_work };
+
+  /// This queue's stream, behind its uploads.
+  GPU(Stream_t) own_stream() {
+    if (last_ == Last::upload)
+      check(GPU(StreamWaitEvent)(own_.get(), handover_.get(), 0), "order two streams");
+    last_ = Last::own_work;
+    return own_.get();
+  }
+
+  GPU(Error_t) wait() {
+    return last_ == Last::upload ? GPU(EventSynchronize)(handover_.get())
+                                 : GPU(StreamSynchronize)(own_.get());
+  }
+
+  Shared shared_;
+  Stream own_;
+  Event handover_;
+  Last last_ = Last::nothing;
 };
 
 class GpuDevice final : public Device {
  public:
   explicit GpuDevice(DeviceInfo info)
-      : info_(std::move(info)), powers_(allocate(sizeof(CrcPowers) + sizeof(Unused))) {
+      : info_(std::move(info)),
+        shared_{index(), make_stream(index()), allocate(sizeof(CrcPowers) + sizeof(Unused))} {
     static const CrcPowers powers = make_crc_powers();
     // Kernels load at their first launch, which also shows whether they were built for this GPU.
-    std::byte* unused = powers_.get() + sizeof powers;
-    GpuQueue queue(index(), powers_);
-    queue.upload(powers_.get(), reinterpret_cast<const std::byte*>(&powers), sizeof powers);
+    std::byte* unused = shared_.crc_powers.get() + sizeof powers;
+    GpuQueue queue(shared_);
+    queue.upload(shared_.crc_powers.get(), reinterpret_cast<const std::byte*>(&powers), sizeof powers);
     queue.run(
         std::array{Op{.dst = unused, .rows = 1, .cols = sizeof(Unused), .conversion = Conversion::zero}});
-    queue.checksum(
-        std::array{Region{.data = powers_.get(), .row_bytes = 1, .sum = reinterpret_cast<Unused*>(unused)}});
+    queue.checksum(std::array{
+        Region{.data = shared_.crc_powers.get(), .row_bytes = 1, .sum = reinterpret_cast<Unused*>(unused)}});
     queue.finish();
   }
 
@@ -129,7 +178,7 @@ class GpuDevice final : public Device {
             }};
   }
 
-  std::unique_ptr<Queue> make_queue() override { return std::make_unique<GpuQueue>(index(), powers_); }
+  std::unique_ptr<Queue> make_queue() override { return std::make_unique<GpuQueue>(shared_); }
 
   void make_current() override { check(GPU(SetDevice)(index()), "select the device"); }
 
@@ -138,7 +187,7 @@ class GpuDevice final : public Device {
   [[nodiscard]] int index() const { return info_.id.index; }
 
   DeviceInfo info_;
-  std::shared_ptr<std::byte> powers_;
+  Shared shared_;
 };
 
 class GpuBackend final : public Backend {

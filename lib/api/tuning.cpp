@@ -58,58 +58,46 @@ Io choose_engine(PlanState& plan, FileTable& files, bool cold) {
   return Io::pread;
 }
 
-void size_buffers(PlanState& plan, Io io, bool cold) {
+/// A warm load is bound by CPU copies, of which 16 fill one GPU's bus. A cold one is bound by the disk, which
+/// wants many reads in flight: from more threads, where each can have only one.
+unsigned default_threads(const PlanState& plan, Io io, bool cold) {
+  constexpr unsigned plenty = 16;
+  const unsigned threads = std::min(usable_cpus(), plan.devices.size() > 1 ? 2 * plenty : plenty);
+  return io == Io::gds || (cold && io == Io::pread) ? std::max(threads, plenty) : threads;
+}
+
+/// Sizes reads and slots, `shrink` times smaller than would be best, and gives the memory that they take.
+std::uint64_t size_slots(PlanState& plan, Io io, bool cold, unsigned shrink) {
   const Options& options = plan.options;
   PipelineSettings& settings = plan.settings;
   const bool on_host = plan.devices.front().id.kind == DeviceKind::cpu;
   const bool several = plan.devices.size() > 1;
-  const auto X = [](const char* n, std::uint64_t d) {
-    return parse_unsigned(environment(n).value_or("")).value_or(d);
-  };
 
-  // A warm load is bound by CPU copies, of which 16 fill one GPU's bus. A cold one is bound by the disk,
-  // which wants many reads in flight: from more threads, where each can have only one.
-  constexpr unsigned threads_for_a_bus = 16;
-  constexpr unsigned reads_for_a_disk = 32;
-  unsigned threads = std::min(usable_cpus(), several ? 2 * threads_for_a_bus : threads_for_a_bus);
-  if (io == Io::gds || (cold && io == Io::pread)) threads = std::max(threads, reads_for_a_disk / 2);
-  settings.threads = options.threads != 0 ? options.threads : threads;
-  const bool deep = cold && io == Io::uring;
-  settings.depth = options.queue_depth != 0 ? options.queue_depth
-                                            : (deep ? divide_up(2 * reads_for_a_disk, settings.threads) : 1);
+  // A cached read should fit a core's L2 cache, for the CRC. A disk likes larger ones, and many.
+  const std::uint64_t chunk = options.chunk_size != 0 ? options.chunk_size : (cold ? 4 * MiB : MiB) / shrink;
+  const std::uint64_t deep =
+      std::min<std::uint64_t>(64, divide_up(64 * MiB / shrink, settings.threads * chunk));
+  settings.chunk_bytes = chunk;
+  settings.depth = options.queue_depth != 0 ? options.queue_depth : (cold && io == Io::uring ? deep : 1);
 
-  // A read should fit a core's L2 cache, for the CRC. A copy costs about 3 microseconds beyond its bytes, so
-  // it takes 8 MiB to reach 98% of PCIe 5. And all slots together should fit the L3 cache, and be quick to
-  // pin.
-  settings.chunk_bytes = options.chunk_size != 0 ? options.chunk_size : MiB;
-  std::uint64_t window =
-      on_host ? settings.chunk_bytes
-              : std::clamp(X("X_WIN", 8) * MiB, settings.chunk_bytes, 16 * settings.chunk_bytes);
-  const std::uint64_t in_flight =
-      std::uint64_t{settings.threads} * (io == Io::gds ? window : settings.depth * settings.chunk_bytes);
-  const auto slots_for = [&](std::uint64_t bytes) {
-    return X(
-        "X_SLOTS",
-        divide_up(in_flight, bytes) +
-            (on_host ? 0 : (several ? 8 : (options.quantize && options.scale == Scale::tensor ? 6 : 4))));
-  };
-  // A slot may need as much again for gathering, and when streaming four times as much for its results.
-  const std::uint64_t room =
-      (plan.layout.ranks.size() < plan.layout.tp || several ? 2 : 1) + (options.stream ? 4 : 0);
-  const auto fits = [&](std::uint64_t bytes) {
-    return slots_for(bytes) * room * (bytes + (256 * KiB)) <= memory_beyond_tensors - (32 * MiB);
-  };
-  while (window >= 2 * settings.chunk_bytes && !fits(window))
-    window = round_down(window / 2, settings.chunk_bytes);
-  settings.slots = slots_for(window);
-  while (options.queue_depth == 0 && settings.slots > settings.threads &&
-         settings.slots * room * window > memory_beyond_tensors - (32 * MiB))
-    --settings.slots;
-
+  // A copy costs about 3 microseconds beyond its bytes, so it takes 8 MiB to reach 98% of PCIe 5. Beyond
+  // those being filled, a few slots keep the bus busy; more would outgrow the L3 cache and be slow to pin.
+  const std::uint64_t window = on_host ? chunk : std::clamp(8 * MiB / shrink, chunk, 16 * chunk);
+  const std::uint64_t filling =
+      divide_up(settings.threads * (io == Io::gds ? window : settings.depth * chunk), window);
+  const bool holds_weights = options.quantize && options.scale == Scale::tensor;
+  settings.slots = filling + (on_host ? 0 : (several ? 8 : (holds_weights ? 6 : 4)));
   plan.limits.window_bytes = window;
-  plan.limits.hold_window_bytes = on_host || options.stream ? window : X("X_HOLD", 4) * window;
-  const std::uint64_t spoken_for = (settings.slots * window * (options.stream ? 2 : 1)) + (8 * MiB);
-  plan.limits.hold_slack_bytes = memory_beyond_tensors - std::min(memory_beyond_tensors, spoken_for);
+  plan.limits.hold_window_bytes = on_host || options.stream ? window : 4 * window;
+
+  // A slot may need as much again for gathering, and when streaming four times as much for widened results.
+  const bool gathers = !on_host && (several || plan.layout.ranks.size() < plan.layout.tp);
+  const bool widens = options.dtype || options.dequantize;
+  const std::uint64_t results = options.stream ? (widens ? 4 : 1) : 0;
+  const std::uint64_t slot_bytes = settings.slots * (window + (256 * KiB));
+  const std::uint64_t on_device = (slot_bytes * (1 + results)) + (8 * MiB);
+  plan.limits.hold_slack_bytes = memory_beyond_tensors - std::min(memory_beyond_tensors, on_device);
+  return on_device + (gathers ? slot_bytes : 0);
 }
 
 }  // namespace
@@ -121,7 +109,9 @@ void tune(PlanState& plan) {
   const bool cold = options.direct == Direct::on || files.looks_cold();
   const Io io = choose_engine(plan, files, cold);
 
-  size_buffers(plan, io, cold);
+  settings.threads = options.threads != 0 ? options.threads : default_threads(plan, io, cold);
+  for (unsigned shrink = 1; size_slots(plan, io, cold, shrink) > memory_beyond_tensors && shrink < 16;)
+    shrink *= 2;
 
   settings.direct = io == Io::mmap ? Direct::off : options.direct;
   settings.checksums = options.verify != Verify::off;

@@ -71,7 +71,7 @@ void Delivery::aim_in_place(Slot& slot) {
 }
 
 void Delivery::deliver(Slot& slot) {
-  job_.pin_slots();
+  job_.slot_memory.pin();
   cut(slot);
   packed_bytes_ = 0;
   for (Pieces rest = pieces_; !rest.empty();) {

@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <vector>
 
 #include "io/open_file.hpp"
@@ -31,7 +30,7 @@ struct Job {
   FileTable& files;
   Sink* sink;
   SlotPool& pool;
-  std::function<void()> pin_slots;    ///< does its work once
+  SlotMemory& slot_memory;
   std::vector<std::byte*> arenas;     ///< by rank; empty when streaming
   std::vector<Workspace> workspaces;  ///< by device
 

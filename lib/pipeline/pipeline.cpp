@@ -1,11 +1,8 @@
 #include "pipeline/pipeline.hpp"
 
 #include <algorithm>
-#include <cstdio>
-#include <mutex>
 #include <numeric>
 
-#include "backends/host/host_backend.hpp"
 #include "pipeline/worker.hpp"
 #include "sys/fail.hpp"
 #include "sys/parallel.hpp"
@@ -160,16 +157,15 @@ void Pipeline::check_fit(const Schedule& schedule, const WorkspaceMap& map) cons
 }
 
 void Pipeline::equip(const WorkspaceMap& map) {
-  if (slot_memory_bytes_ < map.host_bytes()) {
-    pinned_.reset();
-    slot_memory_ = map_host_memory(map.host_bytes());
-    slot_memory_bytes_ = map.host_bytes();
+  if (!slot_memory_ || slot_memory_->bytes() < map.host_bytes()) {
+    slot_memory_.reset();
+    slot_memory_ = std::make_unique<SlotMemory>(*devices_.front(), map.host_bytes());
   }
   slots_.resize(std::max<std::size_t>(slots_.size(), map.slots));
   for (unsigned i = 0; i < slots_.size(); ++i) {
     Slot& slot = slots_[i];
     slot.index = i;
-    slot.memory = i < map.slots ? slot_memory_.get() + (i * map.slot_bytes()) : nullptr;
+    slot.memory = i < map.slots ? slot_memory_->data() + (i * map.slot_bytes()) : nullptr;
     slot.gds_buffers.assign(devices_.size(), nullptr);
     while (slot.queues.size() < devices_.size())
       slot.queues.push_back(devices_[slot.queues.size()]->make_queue());
@@ -186,11 +182,6 @@ void Pipeline::equip(const WorkspaceMap& map) {
 
 Loaded Pipeline::run(const Layout& layout, const Schedule& schedule, Sink* sink,
                      const OnProgress& on_progress) {
-  Stopwatch x;
-  const bool x_trace = getenv("X_TRACE");
-  auto T = [&](const char* w) {
-    if (x_trace) fprintf(stderr, "[%s %.1f] ", w, x.seconds() * 1e3);
-  };
   const WorkspaceMap map(layout, schedule, settings_, devices_.front()->is_host());
   check_fit(schedule, map);
   equip(map);
@@ -199,18 +190,8 @@ Loaded Pipeline::run(const Layout& layout, const Schedule& schedule, Sink* sink,
     loaded.arenas.push_back(devices_[schedule.device_of_arena[arena]]->allocate(schedule.arena_bytes[arena]));
   }
 
-  // Pinned only when the first slot is full, since the readers have by then touched most pages in parallel.
-  std::mutex pinning;
-  const auto pin_slots = [&] {
-    const std::lock_guard lock(pinning);
-    if (!pinned_ && slot_memory_) {
-      T("pin");
-      pinned_ = devices_.front()->pin({slot_memory_.get(), slot_memory_bytes_});
-      T("pinned");
-    }
-  };
   SlotPool pool(schedule, std::span(slots_).first(map.slots), map.read_bytes);
-  Job job{catalog_, layout, schedule, settings_, devices_, map, files_, sink, pool, pin_slots};
+  Job job{catalog_, layout, schedule, settings_, devices_, map, files_, sink, pool, *slot_memory_};
   for (const auto& arena : loaded.arenas) job.arenas.push_back(arena.get());
   std::vector<Queue*> queues;
   for (const DeviceKit& kit : device_kits_) {
@@ -220,24 +201,17 @@ Loaded Pipeline::run(const Layout& layout, const Schedule& schedule, Sink* sink,
                               sums + map.tally_bytes + map.arrival_bytes});
     queues.push_back(kit.queue.get());
   }
-
-  int x_polls = 0;
   try {
     Overseer overseer(job, std::move(queues));
     overseer.clear();
-    T("cleared");
     parallel_for(
         map.threads, map.threads,
         [&](std::size_t i, const std::stop_token& stop) { run_worker(job, i, stop); },
         [&] {
           overseer.inspect_completed();
-          if (x_trace && (++x_polls < 5 || x_polls % 20 == 0))
-            fprintf(stderr, "(%.1f %dM) ", x.seconds() * 1e3, int(pool.bytes_done() / 1000000));
           if (on_progress) on_progress({"loading", pool.bytes_done(), schedule.bytes_to_read});
         });
-    T("workers");
     overseer.collect(loaded);
-    T("collected");
   } catch (...) {
     // Destroying a queue waits for its work, which must end before the arenas are freed.
     slots_.clear();

@@ -11,6 +11,7 @@
 #include "io/gds.hpp"
 #include "io/reader.hpp"
 #include "pipeline/sink.hpp"
+#include "pipeline/slot_memory.hpp"
 #include "pipeline/slot_pool.hpp"
 #include "schedule/schedule.hpp"
 
@@ -103,9 +104,7 @@ class Pipeline {
   PipelineSettings settings_;
   FileTable files_;
   std::vector<DeviceKit> device_kits_;
-  std::shared_ptr<std::byte> slot_memory_;
-  std::uint64_t slot_memory_bytes_ = 0;
-  std::shared_ptr<void> pinned_;
+  std::unique_ptr<SlotMemory> slot_memory_;
   std::vector<Slot> slots_;
 };
 

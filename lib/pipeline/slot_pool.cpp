@@ -1,52 +1,22 @@
 #include "pipeline/slot_pool.hpp"
 
 #include <algorithm>
-#include <thread>
 
 namespace fst {
-namespace {
-
-/// Waking a sleeping thread can take as long as a slot's copy, above all in a virtual machine, and the bus
-/// would stand idle meanwhile. So a thread waits awake for about that long first.
-template <class Condition>
-bool spin_until(const Condition& condition) {
-  static const double patience_seconds = getenv("X_SPIN") ? atof(getenv("X_SPIN")) * 1e-6 : 400e-6;
-  if (condition()) return true;
-  for (const Stopwatch clock; clock.seconds() < patience_seconds; std::this_thread::yield()) {
-    if (condition()) return true;
-  }
-  return false;
-}
-
-}  // namespace
 
 SlotPool::SlotPool(const Schedule& schedule, std::span<Slot> slots, std::uint64_t read_bytes)
     : schedule_(schedule), read_bytes_(read_bytes), done_(schedule.steps.size()), seconds_(done_.size() + 1) {
   for (Slot& slot : slots) free_.insert(free_.begin(), &slot);
 }
 
-std::unique_lock<std::mutex> SlotPool::take_lock() {
-  std::unique_lock lock(mutex_, std::defer_lock);
-  if (!spin_until([&] { return lock.try_lock(); })) lock.lock();
-  return lock;
-}
-
-void SlotPool::announce() {
-  ++changes_;
-  changed_.notify_all();
-}
-
 Task SlotPool::next(bool may_read, bool may_wait, const std::stop_token& stop) {
-  while (true) {
-    std::unique_lock lock = take_lock();
-    const Task task = find_task(may_read);
-    if (task.kind != Task::Kind::none || !may_wait || steps_complete_ == done_.size()) return task;
-    const auto has_changed = [this, seen = changes_.load()] { return changes_ != seen; };
-    lock.unlock();
-    if (spin_until(has_changed)) continue;
-    lock.lock();
-    if (!changed_.wait(lock, stop, has_changed)) return {};
-  }
+  std::unique_lock lock(mutex_);
+  Task task;
+  changed_.wait(lock, stop, [&] {
+    task = find_task(may_read);
+    return task.kind != Task::Kind::none || !may_wait || steps_complete_ == done_.size();
+  });
+  return task;
 }
 
 Task SlotPool::find_task(bool may_read) {
@@ -91,11 +61,11 @@ void SlotPool::start_step() {
     filling_ = &slot;
     unread_ = step.begin;
   }
-  announce();
+  changed_.notify_all();
 }
 
 void SlotPool::finish(const Task& task) {
-  const std::unique_lock lock = take_lock();
+  const std::lock_guard lock(mutex_);
   if (task.kind == Task::Kind::read) {
     if (--task.slot->reads_left == 0) parked_.push_back(task.slot);  // its thread asks for work next
   } else if (task.kind == Task::Kind::deliver) {
@@ -113,7 +83,7 @@ void SlotPool::retire(Slot& slot) {
   std::uint32_t complete = steps_complete_;
   while (complete < done_.size() && done_[complete]) seconds_[++complete] = clock_.seconds();
   steps_complete_ = complete;
-  if (!parked_.empty() || complete == done_.size()) announce();
+  if (!parked_.empty() || complete == done_.size()) changed_.notify_all();
 }
 
 }  // namespace fst

@@ -59,8 +59,6 @@ class SlotPool {
   [[nodiscard]] double seconds_at(std::uint32_t steps) const { return seconds_[steps]; }
 
  private:
-  std::unique_lock<std::mutex> take_lock();
-  void announce();
   Task find_task(bool may_read);
   void start_step();
   void retire(Slot& slot);
@@ -71,7 +69,6 @@ class SlotPool {
 
   std::mutex mutex_;
   std::condition_variable_any changed_;
-  std::atomic<std::uint64_t> changes_ = 0;
   std::vector<Slot*> free_;
   std::vector<Slot*> parked_;
   std::deque<Slot*> copying_;

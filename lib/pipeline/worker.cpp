@@ -120,7 +120,9 @@ void run_worker(Job& job, unsigned index, const std::stop_token& stop) {
   // process's CPUs would cost more than remote memory does.
   const auto near = cpus_near(job.devices[index % job.devices.size()]->info().pci_address);
   if (2 * near.size() * job.devices.size() >= job.map.threads) run_on(near);
-  Worker(job).run(stop);
+  Worker worker(job);
+  job.slot_memory.prepare(index, job.map.threads, stop);
+  worker.run(stop);
 }
 
 }  // namespace fst

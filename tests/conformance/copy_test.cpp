@@ -25,6 +25,23 @@ TEST_CASE("pinned memory may be reused once the queue has finished") {
   CHECK((rig.get(target, wanted.size()) == wanted));
 }
 
+TEST_CASE("uploads and kernels keep their order in a queue") {
+  Rig rig(7);
+  constexpr std::uint32_t size = 4 << 20;
+  constexpr std::size_t rounds = 6;
+  const Bytes wanted = rig.random_bytes(rounds * size);
+  const auto host = map_host_memory(wanted.size());
+  std::ranges::copy(wanted, host.get());
+  const auto pinned = rig.device().pin({host.get(), wanted.size()});
+  std::byte* staging = rig.put(Bytes(size));
+  std::byte* target = rig.put(Bytes(wanted.size()));
+  for (std::size_t round = 0; round < rounds; ++round) {
+    rig.queue->upload(staging, host.get() + (round * size), size);
+    rig.queue->run(std::vector{Op{.src = staging, .dst = target + (round * size), .rows = 1, .cols = size}});
+  }
+  CHECK((rig.get(target, wanted.size()) == wanted));
+}
+
 TEST_CASE("an impossible allocation is an error, and the device goes on working") {
   Rig rig(2);
   CHECK(contains(message_of(Failure::system, [&] { rig.device().allocate(std::uint64_t{1} << 50); }),
