@@ -128,8 +128,8 @@ class ReadAhead {
       lock.lock();
       report_ = report;
       for (Tensor& tensor : tensors) {
-        const bool first = &tensor == tensors.data();
-        ready_.push_back({std::move(tensor), first ? std::optional(bytes) : std::nullopt});
+        const bool leads = &tensor == tensors.data();
+        ready_.push_back({std::move(tensor), leads ? std::optional(bytes) : std::nullopt});
       }
       starved_ = false;
       changed_.notify_all();
