@@ -202,6 +202,7 @@ void Delivery::run(Pieces pieces) {
   for (const Piece& piece : pieces) {
     const bool stays = job_.stays_where_read(*slot_, piece);
     if (!stays) ops_.push_back(piece.op);
+    inspection_.add_input_of(piece.op);
     if (job_.is_host() && (stays || !job_.is_copied(piece))) job_.had_one_copy = true;
     if (piece.output && job_.inspects_pieces()) {
       const bool summed_as_read = stays && job_.is_host();

@@ -25,11 +25,21 @@ void Inspection::add(std::uint32_t output, const Extent& unpadded, const std::by
     regions_.push_back(region_of(tensor, unpadded, data, pitch));
     regions_.back().sum = &tally->crc;
   }
-  if (const auto type = floating_type(tensor.dtype); type && job_.settings.check_finite) {
+  if (!job_.settings.check_finite) return;
+  const auto parts = job_.layout.parts_of(tensor);
+  const bool quantized = !parts.empty() && parts.front().conversion == Conversion::quantize;
+  if (const auto type = floating_type(tensor.dtype); type && !quantized) {
     append_spanning(counts_,
                     {.src = data, .conversion = Conversion::count_nonfinite, .from = *type, .tally = tally},
                     unpadded.rows, unpadded.row_bytes / element_bytes(*type), pitch);
   }
+}
+
+void Inspection::add_input_of(const Op& op) {
+  if (!job_.settings.check_finite || op.conversion != Conversion::quantize) return;
+  append_spanning(
+      counts_, {.src = op.src, .conversion = Conversion::count_nonfinite, .from = op.from, .tally = op.tally},
+      op.rows, op.cols, op.src_pitch);
 }
 
 void Inspection::submit(Queue& queue) {

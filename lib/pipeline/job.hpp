@@ -88,6 +88,9 @@ class Inspection {
   void add(std::uint32_t output, const Extent& unpadded, const std::byte* data, std::uint64_t pitch,
            bool checksum = true);
 
+  /// Quantising makes numbers of infinities and of some NaNs, so those are counted in what the op reads.
+  void add_input_of(const Op& op);
+
   /// Queues what was added, and forgets it.
   void submit(Queue& queue);
 

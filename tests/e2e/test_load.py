@@ -135,6 +135,14 @@ def test_check_finite_counts_by_tensor(fst, tmp_path, mode):
     assert fst.report(path, "--check-finite", "--exclude", "bad", *mode)["checks"] == ["no NaN or infinity"]
 
 
+@pytest.mark.parametrize("mode", [["int8"], ["fp8", "--stream"], ["int8", "--scale", "tensor"]])
+def test_check_finite_sees_what_quantising_would_hide(fst, tmp_path, mode):
+    bad = struct.pack("<5f", 1, math.nan, math.inf, -math.inf, 2) * 3000
+    path = write_safetensors(tmp_path / "m.safetensors", {"up_proj.weight": ("F32", [100, 150], bad)})
+    message = fst.error(4, path, "--check-finite", "--chunk-size", "4K", "--quantize", *mode)
+    assert "'up_proj.weight'" in message and "3000 NaN, 6000 infinite" in message
+
+
 def test_a_large_zeroed_tensor_is_a_warning(fst, tmp_path):
     tensors = {"hole": ("U8", [2 << 20], bytes(2 << 20)), "bias": ("U8", [64], bytes(64))}
     done = fst.run(write_safetensors(tmp_path / "m.safetensors", tensors))
