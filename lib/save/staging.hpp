@@ -34,7 +34,9 @@ class Staging {
   [[nodiscard]] std::string prefix_beside() const;
   void clear_abandoned(const std::filesystem::path& folder, const std::string& prefix) const;
   bool exchange_folder(std::span<const std::string> obsolete);
-  void rename_files(std::span<const std::string> names, std::span<const std::string> obsolete) const;
+  void rename_files(const std::filesystem::path& from, std::span<const std::string> names,
+                    std::span<const std::string> obsolete) const;
+  void replace_files(std::span<const std::string> names, std::span<const std::string> obsolete) const;
 
   std::filesystem::path target_;
   std::string scope_;

@@ -246,14 +246,14 @@ def test_a_dry_run_writes_nothing(fst, model, out):
     assert not out.parent.exists()
 
 
-@pytest.mark.parametrize("subfolder", [False, True], ids=["exchanged", "file by file"])
+@pytest.mark.parametrize("subfolder", [False, True], ids=["flat", "with a subfolder"])
 def test_force_replaces_output_and_nothing_else(fst, model, tmp_path, out, subfolder):
     fst.report(model, "--tp", 4, "--save", out)
     (out / "notes.txt").write_text("mine")
     (out / "link").symlink_to("nowhere")
     out.chmod(0o750)
     if subfolder:
-        write_model(out / "sub")
+        inode = write_model(out / "sub").stat().st_ino
     before = files(out)
     newer = write_model(tmp_path / "newer", seed=1)
     assert "--force" in fst.error(2, newer, "--tp", 2, "--save", out)
@@ -263,7 +263,7 @@ def test_force_replaces_output_and_nothing_else(fst, model, tmp_path, out, subfo
     fst.report(newer, "--tp", 2, "--save", out, "--force")
     assert files(out) == {**files(tmp_path / "fresh"), "notes.txt": b"mine"}
     assert os.readlink(out / "link") == "nowhere" and out.stat().st_mode & 0o777 == 0o750
-    assert not subfolder or files(out / "sub") == files(model)
+    assert not subfolder or (files(out / "sub"), (out / "sub").stat().st_ino) == (files(model), inode)
     assert not hidden(out)
 
 
@@ -335,7 +335,7 @@ def works(*command):
     )
 
 
-def interrupted_saves(fst, tmp_path, fault, arguments, reset):
+def interrupted_saves(fst, tmp_path, fault, arguments, reset, cwd=None):
     """Meets each call that changes the disk with `fault`, in turn, and yields each run that this stopped."""
     if not works("strace", "-e", "trace=none", "true"):
         pytest.skip("needs strace, and permission to trace")
@@ -356,7 +356,7 @@ def interrupted_saves(fst, tmp_path, fault, arguments, reset):
             command = fst.command(*arguments, "--device", "cpu", "--io", "pread", "--threads", 1)
             environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}  # that check can't run traced
             done = subprocess.run(
-                [*strace, *command], check=False, capture_output=True, text=True, env=environment
+                [*strace, *command], check=False, capture_output=True, text=True, env=environment, cwd=cwd
             )
             if not re.search("INJECTED|SIGKILL", log.read_text()):
                 assert done.returncode == 0, done.stderr
@@ -370,9 +370,10 @@ def interrupted_saves(fst, tmp_path, fault, arguments, reset):
     ("fault", "start"),
     [
         ("signal=KILL", "absent"),
-        ("signal=KILL", "older save"),
         ("signal=KILL", "older save and a subfolder"),
-        ("error=ENOSPC", "older save"),
+        ("signal=KILL", "older save in the working directory"),
+        ("error=ENOSPC", "older save and a subfolder"),
+        ("error=ENOSPC", "older save in the working directory"),
     ],
 )
 def test_a_fault_at_any_moment_leaves_the_old_or_the_new(fst, model, tmp_path, out, fault, start):
@@ -383,7 +384,7 @@ def test_a_fault_at_any_moment_leaves_the_old_or_the_new(fst, model, tmp_path, o
         for folder in template, fresh:
             (folder / "notes.txt").write_text("mine")
     if "subfolder" in start:
-        (template / "sub").mkdir()
+        write_safetensors(template / "sub" / "deep" / "mine", {})
     old, new = files(template), files(fresh)
 
     def reset():
@@ -393,12 +394,15 @@ def test_a_fault_at_any_moment_leaves_the_old_or_the_new(fst, model, tmp_path, o
 
     arguments = (model, "--tp", 2, "--save", out, "--force")
     outcomes = set()
-    for done in interrupted_saves(fst, tmp_path, fault, arguments, reset):
+    cwd = out if "working" in start else None
+    for done in interrupted_saves(fst, tmp_path, fault, arguments, reset, cwd):
+        assert "subfolder" not in start or files(out / "sub" / "deep") == files(template / "sub" / "deep")
         left = files(out)
         outcome = "old" if left == old else "new" if left == new else "mixed"
         assert done.returncode in (-9, 1) or (done.returncode, outcome) == (0, "new"), done.stderr
         if outcome == "mixed":
-            assert "subfolder" in start and shard(0) not in left and left["notes.txt"] == b"mine"
+            assert cwd and done.returncode == -9 and shard(0) not in left
+            assert {**left, **files(out / ".fst-staging-all" / "replaced")} == old
             assert all(data in (old.get(name), new.get(name)) for name, data in left.items())
             fst.error(3, out, "--device", "cpu")
         if (outcome, bool(hidden(out))) not in outcomes:
