@@ -150,6 +150,37 @@ void report_unused(const Job& job, std::size_t users_rules) {
   }
 }
 
+/// A mistyped pattern must not pass for a check of the tensors that it was meant to choose.
+void report_unmatched_patterns(const Catalog& catalog, const Options& options, Layout& layout) {
+  const bool fused = fuses(catalog, options);
+  const auto unmatched = [&](const std::vector<std::string>& patterns) {
+    std::vector<std::string> quoted;
+    for (const std::string& pattern : patterns) {
+      const auto matches = [&](const auto& tensor) { return glob_matches(pattern, tensor.name); };
+      if (std::ranges::none_of(catalog.tensors, matches) &&
+          !(fused && std::ranges::any_of(layout.outputs, matches)))
+        quoted.push_back(quote(pattern));
+    }
+    return quoted;
+  };
+  const auto complaint = [&](std::string_view option, const std::vector<std::string>& patterns) {
+    return fmt::format(
+        "{} {} matches no tensor of {}. A pattern covers the whole name, as in '*.q_proj.*'; --dry-run "
+        "--list shows the names.",
+        option, join(patterns, ", ", 5), printable(catalog.label));
+  };
+  if (const auto patterns = unmatched(options.include); !patterns.empty()) {
+    // The files of other saved ranks may hold what this one lacks.
+    if (patterns.size() == options.include.size() && !catalog.only_rank &&
+        (!fused || options.exclude.empty()))
+      fail(Failure::usage, "{}", complaint("--include", patterns));
+    layout.warnings.push_back(complaint("--include", patterns));
+  }
+  // A fused name that was excluded is in neither list.
+  if (const auto patterns = unmatched(options.exclude); !patterns.empty() && !fused)
+    layout.warnings.push_back(complaint("--exclude", patterns));
+}
+
 std::vector<bool> choose(const Job& job) {
   std::vector<bool> chosen;
   chosen.reserve(job.catalog.tensors.size());
@@ -194,6 +225,7 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
   const bool needs_rules = layout_needs_config(catalog, options) || options.pad_rows;
   if (!needs_rules && layout.tp == 1 && !options.dtype && options.fp8 != Fp8::fnuz) {
     lay_out_whole(catalog, options, layout);
+    report_unmatched_patterns(catalog, options, layout);
     return layout;
   }
 
@@ -210,6 +242,7 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
   if (shards(catalog, options)) shard(job, slicer);
   for_vllm ? fuse_for_vllm(job) : keep_names(job);
   emit(job);
+  report_unmatched_patterns(catalog, options, layout);
   return layout;
 }
 

@@ -123,6 +123,16 @@ def test_include_and_exclude_read_only_what_they_choose(fst, tmp_path):
     assert fst.report(*options)["bytes_read"] == 3 << 20
 
 
+@pytest.mark.parametrize("mode", [[], ["--layout", "vllm"]])
+def test_a_pattern_that_matches_nothing_is_not_passed_over(fst, tmp_path, mode):
+    path = write_safetensors(tmp_path / "m.safetensors", {"model.norm.weight": ("U8", [1], b"x")})
+    assert "--include 'norm' matches no tensor" in fst.error(2, path, "--include", "norm", *mode)
+    [warning] = fst.report(path, "--include", "*norm*", "--include", "typo", *mode)["warnings"]
+    assert "--include 'typo' matches" in warning
+    [warning] = fst.report(path, "--exclude", "norm")["warnings"]
+    assert "--exclude 'norm' matches" in warning
+
+
 @pytest.mark.parametrize("mode", [[], ["--stream"]])
 def test_check_finite_counts_by_tensor(fst, tmp_path, mode):
     bad = struct.pack("<5f", 1, math.nan, math.inf, -math.inf, 2) * 3000
