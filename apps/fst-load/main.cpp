@@ -1,4 +1,5 @@
 #include "apps/common/command.hpp"
+#include "sys/text.hpp"
 
 namespace {
 
@@ -35,6 +36,21 @@ Model load_with_progress(const Plan& plan) {
   return plan.load([&](const Progress& progress) { bar.show(progress); });
 }
 
+/// Exit code 0 otherwise means that every check asked for held.
+Report dry_run_report(const Plan& plan, const Options& options) {
+  std::vector<std::string> skipped;
+  if (!options.check.empty()) skipped.emplace_back("--check");
+  if (options.sha256) skipped.emplace_back("--sha256");
+  if (options.check_finite) skipped.emplace_back("--check-finite");
+  if (options.min_gbps > 0) skipped.emplace_back("--min-gbps");
+  if (!options.write_manifest.empty()) skipped.emplace_back("--write-manifest");
+  if (!options.save.empty()) skipped.emplace_back("--save");
+  Report report = plan.report();
+  if (!skipped.empty())
+    report.warnings.push_back("--dry-run reads no data, so it skips " + join(skipped) + ".");
+  return report;
+}
+
 void run(const Request& request, const app::Invocation& invocation) {
   if (request.info) {
     const SystemInfo info = describe_system();
@@ -46,7 +62,7 @@ void run(const Request& request, const app::Invocation& invocation) {
   }
   const Plan plan(Checkpoint(invocation.paths, request.options), request.options);
   if (request.dry_run) {
-    print_report(request, invocation.json, plan.report(),
+    print_report(request, invocation.json, dry_run_report(plan, request.options),
                  request.list ? plan.tensors() : std::vector<Tensor>());
     app::exit_now();
   }

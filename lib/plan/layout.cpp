@@ -150,6 +150,25 @@ void report_unused(const Job& job, std::size_t users_rules) {
   }
 }
 
+void report_idle_conversions(const Options& options, Layout& layout) {
+  const auto note_unless = [&](bool used, std::string_view option, std::string_view lack) {
+    if (!used) layout.notes.push_back(fmt::format("{} changes nothing, as {}.", option, lack));
+  };
+  const auto does = [&](Conversion conversion) {
+    return std::ranges::find(layout.parts, conversion, &Part::conversion) != layout.parts.end();
+  };
+  if (options.dequantize)
+    note_unless(does(Conversion::dequantize), "--dequantize", "no FP8 or INT8 weight with a scale is loaded");
+  if (options.fp8 == Fp8::fnuz && !options.quantize)
+    note_unless(does(Conversion::to_fnuz) || does(Conversion::double_scale), "--fp8 fnuz",
+                "no E4M3 weight is loaded");
+  if (options.pad_rows) {
+    note_unless(
+        std::ranges::any_of(layout.outputs, [](const Output& output) { return output.row_stride != 0; }),
+        "--pad-rows", "no FP8 linear weight or unquantised expert has rows of a multiple of 512 bytes");
+  }
+}
+
 /// A mistyped pattern must not pass for a check of the tensors that it was meant to choose.
 void report_unmatched_patterns(const Catalog& catalog, const Options& options, Layout& layout) {
   const bool fused = fuses(catalog, options);
@@ -242,6 +261,7 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
   if (shards(catalog, options)) shard(job, slicer);
   for_vllm ? fuse_for_vllm(job) : keep_names(job);
   emit(job);
+  report_idle_conversions(options, layout);
   report_unmatched_patterns(catalog, options, layout);
   return layout;
 }

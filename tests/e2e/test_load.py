@@ -133,6 +133,14 @@ def test_a_pattern_that_matches_nothing_is_not_passed_over(fst, tmp_path, mode):
     assert "--exclude 'norm' matches" in warning
 
 
+def test_options_that_do_nothing_say_so(fst, tmp_path):
+    path = write_safetensors(tmp_path / "m.safetensors", {"w": ("F16", [1], b"xy")})
+    for option in "--dequantize", "--fp8 fnuz", "--pad-rows":
+        assert f"{option} changes nothing" in " ".join(fst.report(path, *option.split())["notes"])
+    [warning] = fst.report(path, "--dry-run", "--sha256", "--check", "manifest.json")["warnings"]
+    assert "skips --check, --sha256" in warning
+
+
 @pytest.mark.parametrize("mode", [[], ["--stream"]])
 def test_check_finite_counts_by_tensor(fst, tmp_path, mode):
     bad = struct.pack("<5f", 1, math.nan, math.inf, -math.inf, 2) * 3000
