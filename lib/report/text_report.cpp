@@ -87,16 +87,20 @@ std::string to_text(const Report& report, bool color) {
     }
     out += labelled(style, "quantised", text);
   }
+  const bool on_gpu = std::ranges::any_of(
+      report.ranks, [](const RankReport& rank) { return rank.device.kind != DeviceKind::cpu; });
   if (report.dry_run) {
-    out += labelled(style, "staging",
-                    fmt::format("{} on the host, {} on a device", format_bytes(report.staging_host_bytes),
-                                format_bytes(report.staging_device_bytes)));
+    out += labelled(
+        style, "staging",
+        on_gpu ? fmt::format("{} on the host, {} on a device", format_bytes(report.staging_host_bytes),
+                             format_bytes(report.staging_device_bytes))
+               : format_bytes(report.staging_host_bytes + report.staging_device_bytes));
   } else {
     out += labelled(style, "proof", describe_proof(report, style));
     for (const std::string& check : report.checks) out += labelled(style, "", check);
     out += labelled(style, "time",
-                    fmt::format("{:.3f} s in all, with {:.3f} s of GPU start-up", report.total_seconds,
-                                report.setup_seconds));
+                    fmt::format("{:.3f} s in all", report.total_seconds) +
+                        (on_gpu ? fmt::format(", with {:.3f} s of GPU start-up", report.setup_seconds) : ""));
   }
   for (const std::string& note : report.notes) out += labelled(style, "note", note);
   return out;

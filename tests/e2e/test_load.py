@@ -133,6 +133,13 @@ def test_a_pattern_that_matches_nothing_is_not_passed_over(fst, tmp_path, mode):
     assert "--exclude 'norm' matches" in warning
 
 
+def test_a_load_on_the_cpu_speaks_of_no_gpu(fst, tmp_path):
+    path = write_safetensors(tmp_path / "m.safetensors", {"w": ("F16", [1], b"xy")})
+    assert " s in all\n" in fst.run(path, "--device", "cpu").stdout
+    plan = fst.run(path, "--device", "cpu", "--dry-run").stdout
+    assert "staging" in plan and "on a device" not in plan
+
+
 def test_options_that_do_nothing_say_so(fst, tmp_path):
     path = write_safetensors(tmp_path / "m.safetensors", {"w": ("F16", [1], b"xy")})
     for option in "--dequantize", "--fp8 fnuz", "--pad-rows":
