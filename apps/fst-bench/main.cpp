@@ -7,6 +7,7 @@
 #include "bench/bench.hpp"
 #include "bench/formats.hpp"
 #include "bench/gate.hpp"
+#include "checkpoint/file_name.hpp"
 #include "sys/fail.hpp"
 #include "sys/file.hpp"
 #include "sys/text.hpp"
@@ -38,6 +39,7 @@ struct Request {
   Sweep sweep;
   Gate gate;
   std::string baseline;
+  bool has_tolerance = false;
   std::array<Export, 4> exports = {{{"export-json", "Write what --json prints", to_json},
                                     {"export-markdown", "Write the tables and the verdict", to_markdown},
                                     {"export-csv", "Write a row a case", to_csv},
@@ -83,7 +85,10 @@ std::vector<app::Argument> bench_arguments(Request& request) {
            request.baseline);
   arguments.push_back({"tolerance", "PERCENT", "Checking",
                        "How much slower than the baseline is fine (default 10)",
-                       [&](const std::string& value) { request.gate.set_tolerance(value); }});
+                       [&](const std::string& value) {
+                         request.gate.set_tolerance(value);
+                         request.has_tolerance = true;
+                       }});
   for (Export& target : request.exports) add_path(target.name, "FILE", "Output", target.help, target.path);
   return arguments;
 }
@@ -93,6 +98,11 @@ void check_writable(const Export& target) {
   namespace fs = std::filesystem;
   std::error_code ignored;
   const fs::path path = fs::absolute(target.path, ignored);
+  // In `--export-html model.safetensors`, the model has become the option's value.
+  if (const std::string name = path.filename(); classify_name(name) || name == "config.json") {
+    fail(Failure::usage, "{} is a name for a checkpoint's file. Give --{} a file of its own.",
+         quote(target.path), target.name);
+  }
   const fs::path written = fs::is_other(path, ignored) ? path : path.parent_path();
   if (fs::is_directory(path, ignored) || access(written.c_str(), W_OK) != 0) {
     fail(Failure::system,
@@ -104,6 +114,8 @@ void check_writable(const Export& target) {
 Results measure_all(Request& request, const Team& team) {
   Results results = list_cases(team, request.sweep);
   team.together(1, [&] {
+    if (request.has_tolerance && request.baseline.empty())
+      fail(Failure::usage, "--tolerance applies to a --baseline. Add one, or leave --tolerance out.");
     if (!request.baseline.empty()) request.gate.read_baseline(request.baseline, results);
     for (const Export& target : request.exports) {
       if (!target.path.empty()) check_writable(target);
