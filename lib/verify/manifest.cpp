@@ -202,10 +202,17 @@ void check_manifest_target(const Options& options) {
          "{} is a name for a checkpoint's file. Give --write-manifest another, such as manifest.json.",
          printable(path));
   }
-  if (is_folder(path))
+  const auto made_by_save = [&](const std::string& folder) {
+    std::error_code ignored;
+    const auto resolved = [&](const std::string& text) {
+      return (std::filesystem::weakly_canonical(std::filesystem::absolute(text, ignored), ignored) / "")
+          .string();
+    };
+    return !options.save.empty() && resolved(options.save).starts_with(resolved(folder));
+  };
+  if (is_folder(path) || made_by_save(path))
     fail(Failure::usage, "{} is a folder. Give --write-manifest a file's name.", printable(path));
-  // --save may be about to make the folder.
-  if (!is_folder(folder_of(path)) && options.save.empty()) {
+  if (!is_folder(folder_of(path)) && !made_by_save(folder_of(path))) {
     fail(Failure::system, "{}: cannot write: its folder doesn't exist. Create it, or choose another place.",
          printable(path));
   }

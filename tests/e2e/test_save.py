@@ -241,6 +241,16 @@ def test_the_config_follows_a_chain_of_conversions(fst, model, tmp_path):
     assert notes["fst.tp"] == "2" and re.search("quantize.*fnuz.*dequantize", notes["fst.settings"])
 
 
+def test_a_manifest_that_has_no_place_is_refused_before_the_save(fst, model, tmp_path, out):
+    assert "doesn't exist" in fst.error(
+        1, model, "--save", out, "--write-manifest", tmp_path / "pla" / "m.json"
+    )
+    assert "is a folder" in fst.error(2, model, "--save", out, "--write-manifest", out)
+    assert not out.parent.exists()
+    fst.report(model, "--save", out, "--write-manifest", out / "m.json")
+    assert "m.json" in files(out)
+
+
 def test_a_dry_run_writes_nothing(fst, model, out):
     fst.report(model, "--save", out, "--dry-run")
     assert not out.parent.exists()
