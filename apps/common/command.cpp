@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/ansicolor_sink.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -139,14 +140,19 @@ void ProgressBar::show(const Progress& progress) {
   check_interrupt();
   if (!enabled_ || progress.total_bytes == 0 || since_start.seconds() < next_draw_seconds_) return;
   next_draw_seconds_ = since_start.seconds() + seconds_between_draws;
-  constexpr std::uint64_t width = 30;
+  const std::string amounts =
+      fmt::format("{} of {}", format_bytes(progress.done_bytes), format_bytes(progress.total_bytes));
+  winsize window{};
+  const int columns =
+      ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0 ? window.ws_col : 80;
+  constexpr int room_for_amounts = 25;
+  const std::uint64_t width =
+      std::clamp(columns - room_for_amounts - static_cast<int>(progress.stage.size()), 0, 30);
   std::string bar;
   for (std::uint64_t i = 0; i < width; ++i)
     bar += i < progress.done_bytes * width / progress.total_bytes ? "█" : "░";
-  std::fputs(fmt::format("\r{} {} {} of {}\x1b[K", progress.stage, bar, format_bytes(progress.done_bytes),
-                         format_bytes(progress.total_bytes))
-                 .c_str(),
-             stderr);
+  // A line that wrapped could not be drawn over, so wrapping is off while this one is written.
+  std::fputs(fmt::format("\r\x1b[K\x1b[?7l{} {} {}\x1b[?7h", progress.stage, bar, amounts).c_str(), stderr);
   drawn_ = true;
 }
 

@@ -5,12 +5,15 @@ import itertools
 import json
 import mmap
 import os
+import pty
+import re
 import resource
 import shutil
 import signal
 import statistics
 import subprocess
 import tempfile
+import termios
 import time
 import zlib
 from html.parser import HTMLParser
@@ -293,3 +296,17 @@ def test_gpus_have_a_bus_and_a_damaged_run_ends_the_benchmark(model):
     assert all(case["verified"] and case["peak_device_bytes"] > 2 * LAYER_BYTES for case in report["cases"])
     damage = SIMULATED | {"FST_SIMULATED_FLIPPED_UPLOAD": "3"}
     assert "mismatch" in bench.error(4, *options, 1, "--runs", 5, env=damage)
+
+
+def test_the_progress_bar_fits_a_narrow_terminal(model):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 50))
+    command = bench.command(model, "--cache", "warm", "--runs", 10000, "--warmup", 10000)
+    with subprocess.Popen(command, stderr=theirs, env={**os.environ, "TERM": "xterm"}) as process:
+        os.close(theirs)
+        shown = b""
+        while not (bar := re.search(r"\?7l(.*?)\x1b", shown.decode(errors="replace"))):
+            shown += os.read(ours, 4096)
+        process.terminate()
+    os.close(ours)
+    assert " of " in bar[1] and len(bar[1]) <= 50
