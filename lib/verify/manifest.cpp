@@ -248,8 +248,13 @@ std::string write_manifest(std::span<const Tensor> tensors, const Layout& layout
     json.field("shape", tensor->shape).field("crc32", std::string_view(crc)).end();
   }
   replace_file(options.write_manifest, json.finish());
-  return fmt::format("wrote a manifest of {} to {}", format_count(tensors.size(), "tensor"),
-                     printable(options.write_manifest));
+  // A launcher gives every process the same options, so their manifests would replace one another.
+  const std::string partial =
+      layout.ranks.size() < layout.tp
+          ? fmt::format(", for rank {} alone: each rank needs its own file", layout.ranks[0])
+          : "";
+  return fmt::format("wrote a manifest of {} to {}{}", format_count(tensors.size(), "tensor"),
+                     printable(options.write_manifest), partial);
 }
 
 }  // namespace fst
