@@ -38,8 +38,10 @@ class SourceReader {
       : source_(catalog.tensors[index]), file_(reopen(catalog.files[source_.file])) {}
 
   std::span<const std::byte> elements(std::uint64_t first, std::uint64_t count) {
-    const std::uint64_t begin = bytes_of(source_.dtype, first);
-    const std::uint64_t bytes = bytes_of(source_.dtype, count);
+    return bytes_at(bytes_of(source_.dtype, first), bytes_of(source_.dtype, count));
+  }
+
+  std::span<const std::byte> bytes_at(std::uint64_t begin, std::uint64_t bytes) {
     if (begin < start_ || begin + bytes > start_ + buffer_.size()) {
       start_ = begin;
       buffer_.resize(std::min(std::max(bytes, 64 * KiB), source_.bytes - begin));
@@ -83,7 +85,9 @@ class Reference {
     const std::uint64_t size = bits_of(output.dtype) / 8;
     const std::uint64_t col_step = part.transposed ? part.to_pitch : 1;
     const std::uint64_t row_step = part.transposed ? 1 : part.to_pitch;
-    for (std::uint64_t r = 0; r < part.rows; ++r) {
+    const std::uint64_t first_element = offset * 8 / bits_of(output.dtype);
+    const bool skips_rows = !part.transposed && first_element > part.to;
+    for (std::uint64_t r = skips_rows ? (first_element - part.to) / row_step : 0; r < part.rows; ++r) {
       const std::uint64_t from = ((part.row + r) * part.source_cols) + part.col;
       const std::uint64_t to = bytes_of(output.dtype, part.to + (r * row_step));
       if (to >= end) break;
@@ -91,9 +95,8 @@ class Reference {
         const std::uint64_t first = std::max(to, offset);
         const std::uint64_t last = std::min(to + bytes_of(output.dtype, part.cols), end);
         if (first >= last) continue;
-        reopen(catalog_.files[source.file])
-            .read(source.offset + bytes_of(source.dtype, from) + (first - to),
-                  bytes.subspan(first - offset, last - first));
+        std::ranges::copy(reader.bytes_at(bytes_of(source.dtype, from) + (first - to), last - first),
+                          &bytes[first - offset]);
         continue;
       }
       const std::uint64_t first = offset > to ? divide_up(offset - to, col_step * size) : 0;

@@ -168,6 +168,17 @@ def test_check_finite_sees_what_quantising_would_hide(fst, tmp_path, mode):
     assert "'up_proj.weight'" in message and "3000 NaN, 6000 infinite" in message
 
 
+def test_full_verification_of_a_slice_that_spans_many_blocks(fst, tmp_path):
+    data = random.Random(1).randbytes(6 * 1_500_000)
+    path = write_safetensors(tmp_path / "m.safetensors", {"w2.weight": ("F4", [1_500_000, 12], data)})
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    halves = bytearray(len(data) // 2)
+    for byte in range(3):
+        halves[byte::3] = data[3 + byte :: 6]
+    loaded = fst.tensors(path, "--tp", 2, "--rank", 1, "--verify", "full")
+    assert loaded == {1: summary({"w2.weight": ("F4", [1_500_000, 6], halves)})}
+
+
 def test_a_large_zeroed_tensor_is_a_warning(fst, tmp_path):
     tensors = {"hole": ("U8", [2 << 20], bytes(2 << 20)), "bias": ("U8", [64], bytes(64))}
     done = fst.run(write_safetensors(tmp_path / "m.safetensors", tensors))
