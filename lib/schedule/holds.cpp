@@ -131,15 +131,23 @@ class HoldRing {
 
 }  // namespace
 
-void choose_holds(const Catalog& catalog, const Layout& layout, Schedule& schedule) {
+void choose_holds(const Catalog& catalog, const Layout& layout, const ScheduleLimits& limits,
+                  Schedule& schedule) {
   schedule.hold_of.assign(catalog.tensors.size(), not_held);
   std::uint64_t scale_bytes = 0;
-  for (const Part& part : layout.parts) {
+  std::uint64_t most_scale_bytes = 0;
+  const std::uint64_t round_bytes = std::max(limits.hold_slack_bytes, limits.window_bytes);
+  for (const std::uint32_t part_index : schedule.parts) {
+    const Part& part = layout.parts[part_index];
     const bool for_peaks = needs_peaks(part) && !takes_row_peaks(part, catalog.tensors[part.source]);
     if (!for_peaks && part.conversion != Conversion::dequantize) continue;
     const std::uint32_t index = for_peaks ? part.source : part.scale_source;
     if (schedule.hold_of[index] == not_held) {
       const SourceTensor& source = catalog.tensors[index];
+      if (!for_peaks && scale_bytes > 0 && scale_bytes + source.bytes > round_bytes) {
+        schedule.round_ends.push_back(part.source);
+        scale_bytes = 0;
+      }
       schedule.hold_of[index] = static_cast<std::uint32_t>(schedule.holds.size());
       schedule.holds.push_back({scale_bytes, schedule.peaks_bytes, 0, for_peaks});
       if (for_peaks) {
@@ -149,13 +157,15 @@ void choose_holds(const Catalog& catalog, const Layout& layout, Schedule& schedu
             (part.grid.scale_row(last_row) + 1ULL) * part.grid.scale_cols(cols) * sizeof(float);
       } else {
         scale_bytes += round_up(source.bytes, sizeof(float));
+        most_scale_bytes = std::max(most_scale_bytes, scale_bytes);
       }
     }
     schedule.holds[schedule.hold_of[index]].devices |= 1ULL << schedule.spots[part.output].device;
   }
+  schedule.round_ends.push_back(static_cast<std::uint32_t>(catalog.tensors.size()));
   schedule.peaks_bytes = round_up(schedule.peaks_bytes, tensor_alignment);
   for (Hold& hold : schedule.holds) hold.offset += schedule.peaks_bytes;
-  schedule.scratch_bytes = schedule.peaks_bytes + round_up(scale_bytes, tensor_alignment);
+  schedule.scratch_bytes = schedule.peaks_bytes + round_up(most_scale_bytes, tensor_alignment);
 }
 
 void add_hold_steps(const Catalog& catalog, const ScheduleLimits& limits, Schedule& schedule) {

@@ -13,8 +13,9 @@ inline std::uint64_t bytes_in_ring(const Hold* hold, const SourceTensor& source)
 /// The most that the weights which join a step midway may take of the ring.
 inline std::uint64_t held_bytes_a_step(const ScheduleLimits& limits) { return 2 * limits.window_bytes; }
 
-/// Decides which sources are held and on which devices, and gives peaks and scales their lasting places.
-void choose_holds(const Catalog& catalog, const Layout& layout, Schedule& schedule);
+/// Decides which sources are held and on which devices, and gives peaks and scales their places.
+void choose_holds(const Catalog& catalog, const Layout& layout, const ScheduleLimits& limits,
+                  Schedule& schedule);
 
 /// Gives held weights places in a ring, adds the steps that quantise them, and makes each step wait for what
 /// it needs: a conversion for the whole weight, and a read for the conversion that frees its place.

@@ -119,22 +119,27 @@ class WindowCutter {
 void cut_windows(const Catalog& catalog, const Layout& layout, const ScheduleLimits& limits,
                  Schedule& schedule) {
   WindowCutter cutter(catalog, layout, limits, schedule);
-  const auto sources = static_cast<std::uint32_t>(catalog.tensors.size());
-  const auto is_scale = [&](std::uint32_t i) {
-    return schedule.hold(i) != nullptr && !schedule.hold(i)->for_peaks;
+  const auto add_after_all_so_far = [&](const std::vector<std::uint32_t>& sources) {
+    const auto so_far = static_cast<std::uint32_t>(schedule.steps.size());
+    cutter.break_here();
+    for (const std::uint32_t source : sources) cutter.add(source);
+    for (Step& step : std::span(schedule.steps).subspan(so_far)) step.after = so_far;
   };
-  // Scales can lie anywhere in a checkpoint, so they go first and all else waits for them.
-  for (std::uint32_t i = 0; i < sources; ++i) {
-    if (is_scale(i)) cutter.add(i);
+  std::uint32_t next = 0;
+  for (const std::uint32_t end : schedule.round_ends) {
+    std::vector<std::uint32_t> scales;
+    std::vector<std::uint32_t> rest;
+    for (; next < end; ++next) {
+      if (schedule.hold(next) == nullptr || schedule.hold(next)->for_peaks) rest.push_back(next);
+      const auto parts = schedule.parts_from(next);
+      if (!parts.empty() && layout.parts[parts.front()].conversion == Conversion::dequantize)
+        scales.push_back(layout.parts[parts.front()].scale_source);
+    }
+    // Scales can lie anywhere in a checkpoint, so they go first and the rest of the round waits for them.
+    std::ranges::sort(scales);
+    add_after_all_so_far(scales);
+    add_after_all_so_far(rest);
   }
-  const auto scale_steps = static_cast<std::uint32_t>(schedule.steps.size());
-  cutter.break_here();
-  for (std::uint32_t i = 0; i < sources; ++i) {
-    if (is_scale(i)) continue;
-
-    cutter.add(i);
-  }
-  for (Step& step : std::span(schedule.steps).subspan(scale_steps)) step.after = scale_steps;
 }
 
 /// Works on several stretches of the checkpoint at once. Where only some of it is cached, the disk is then
@@ -181,7 +186,7 @@ Schedule make_schedule(const Catalog& catalog, const Layout& layout, unsigned de
   Schedule schedule;
   place_outputs(layout, device_count, schedule);
   index_parts(catalog, layout, schedule);
-  choose_holds(catalog, layout, schedule);
+  choose_holds(catalog, layout, limits, schedule);
   cut_windows(catalog, layout, limits, schedule);
   schedule.has_dependencies = !schedule.holds.empty();
   if (schedule.has_dependencies) {

@@ -54,8 +54,8 @@ struct Step {
 struct ScheduleLimits {
   std::uint64_t window_bytes = MiB;
   std::uint64_t hold_window_bytes = MiB;  ///< of a step that converts from scratch memory
-  std::uint64_t hold_slack_bytes =
-      0;  ///< scratch memory beyond the largest held weight, so reading needn't wait
+  /// Scratch memory for a round's scales, or beyond the largest held weight so that reading needn't wait.
+  std::uint64_t hold_slack_bytes = 0;
 };
 
 struct Schedule {
@@ -68,6 +68,8 @@ struct Schedule {
   std::vector<std::uint32_t> parts_begin;  ///< by source, and one more
   std::vector<std::uint32_t> hold_of;      ///< by source: index in `holds`, or not_held
   std::vector<Hold> holds;
+  /// Sources are read in rounds, whose scales take turns in the same memory. These are the rounds' ends.
+  std::vector<std::uint32_t> round_ends;
   std::uint64_t peaks_bytes = 0;  ///< the start of scratch memory, which must begin as zeros
   std::uint64_t scratch_bytes = 0;
 

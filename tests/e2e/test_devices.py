@@ -1,10 +1,11 @@
 """Several GPUs, launchers, device faults and GDS, through the real command on simulated GPUs."""
 
 import json
+import os
 import random
 
 import pytest
-from harness import BIN, summary, write_safetensors
+from harness import BIN, file_bytes, summary, write_safetensors
 
 SIMULATION = BIN.parent / "simulation"
 pytestmark = pytest.mark.skipif(not SIMULATION.exists(), reason="needs the build tree's simulated GPUs")
@@ -78,6 +79,22 @@ def test_a_flipped_bit_exits_4_with_its_tensor_file_and_offset(fst, model):
 def test_device_memory_that_runs_out(fst, model):
     assert "(999 bytes) are free" in fst.error(1, model, "--device", "cuda", env=simulated(free_bytes=999))
     assert "out of memory" in fst.error(1, model, "--device", "cuda", env=simulated(failed_allocation=2))
+
+
+def test_a_gigabyte_of_scales_takes_turns_in_bounded_memory(fst, tmp_path):
+    header, end = {}, 0
+    for layer in range(128):
+        for leaf, dtype, shape, size in (
+            ("weight", "I8", [8192, 8192], 64 << 20),
+            ("weight_scale", "F32", [8192, 256], 8 << 20),
+        ):
+            header[f"{layer}.{leaf}"] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
+            end += size
+    path = tmp_path / "sparse.safetensors"
+    os.truncate(path, path.write_bytes(file_bytes(json.dumps(header))) + end)
+    for where in (["cuda"], ["cpu", "--stream"]):
+        report = fst.report(path, "--dequantize", "--dry-run", "--device", *where, env=simulated())
+        assert report["staging_device_bytes"] <= 256 << 20 and report["bytes_read"] == end
 
 
 @pytest.mark.parametrize(("architecture", "dtype"), [("gfx942", "F8_E4M3FNUZ"), ("gfx950", "F8_E4M3")])

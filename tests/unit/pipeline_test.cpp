@@ -123,7 +123,7 @@ class Trial {
       for (const char* name : {"mlp.gate_proj", "mlp.up_proj"}) add(layer + name + ".weight", {512, 96});
       add(layer + "mlp.down_proj.weight", {96, 512},
           plan_->options.dequantize ? DType::f8_e4m3 : DType::bf16);
-      if (plan_->options.dequantize) add(layer + "mlp.down_proj.weight_scale", {96, 1}, DType::f32);
+      if (plan_->options.dequantize) add(layer + "mlp.down_proj.weight_scale", {96, 64}, DType::f32);
     }
     std::vector<std::byte> bytes(end);
     for (std::byte& byte : bytes) byte = static_cast<std::byte>(random_() & 0xbf);
