@@ -75,6 +75,8 @@ class ReadAhead {
     starved_ = ready_.empty();
     changed_.notify_all();
     while (!changed_.wait_for(lock, poll_interval, [&] { return !ready_.empty() || finished_; })) {
+      starved_ = true;  // another thread may have taken the batch that came for both
+      changed_.notify_all();
       const Progress progress{"loading", report_.bytes_loaded, plan_->report.bytes_loaded};
       lock.unlock();
       if (on_progress) on_progress(progress);

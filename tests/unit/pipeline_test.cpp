@@ -9,6 +9,7 @@
 #include "simulation/simulated_gpu.hpp"
 #include "support/catch.hpp"
 #include "sys/fail.hpp"
+#include "sys/parallel.hpp"
 #include "verify/findings.hpp"
 
 namespace fst::test {
@@ -100,6 +101,8 @@ class Trial {
     return report;
   }
 
+  [[nodiscard]] const Schedule& schedule() const { return plan_->schedule; }
+
   ReadFaults reads;
   DeviceFaults faults;
 
@@ -159,6 +162,44 @@ TEST_CASE("no slot or scratch memory is reused early, whatever the order and len
     INFO("seed " << seed << ", conversion " << (conversion.empty() ? "none" : conversion[0].second));
     CHECK(Trial(seed, options, seed % 3 == 2 ? 3 : 1).run(Verify::full).proof == Proof::recomputed);
   }
+}
+
+TEST_CASE("a round's scales wait until the weights before them no longer need their memory") {
+  unsigned later_rounds = 0;
+  for (unsigned seed = 0; seed < 8; ++seed) {
+    const Trial trial(seed, {{"dequantize", "on"}});
+    const Schedule& schedule = trial.schedule();
+    const auto reads_scales = [&](const Step& step) {
+      return schedule.hold(schedule.sources_of(step)[0]) != nullptr;
+    };
+    for (std::uint32_t i = 1, turn = 0; i < schedule.steps.size(); ++i) {
+      if (reads_scales(schedule.steps[i]) != reads_scales(schedule.steps[i - 1])) turn = i;
+      CHECK(schedule.steps[i].after == turn);
+    }
+    later_rounds += schedule.round_ends.size() - 1;
+  }
+  CHECK(later_rounds > 0);
+}
+
+TEST_CASE("every thread that waits on an iterator gets a tensor, however small the budget") {
+  constexpr unsigned count = 8;
+  std::string header;
+  for (unsigned i = 0; i < count; ++i) {
+    header += fmt::format(R"({}"t{}":{{"dtype":"U8","shape":[{}],"data_offsets":[{},{}]}})",
+                          i == 0 ? '{' : ',', i, MiB, i * MiB, (i + 1) * MiB);
+  }
+  header += '}';
+  const std::uint64_t length = header.size();
+  header.insert(0, reinterpret_cast<const char*>(&length), sizeof length).append(count * MiB, 'x');
+  const std::string path =
+      std::filesystem::temp_directory_path() / fmt::format("fst-turns-{}.safetensors", getpid());
+  File::open_for_writing(path).write(0, std::as_bytes(std::span(header)));
+  const Options options{.device = "cpu"};
+  TensorStream stream = Plan(Checkpoint({path}, options), options).iterate(1);
+  std::atomic<unsigned> served = 0;
+  parallel_for(count, count, [&](std::size_t, const std::stop_token&) { served += stream.next() ? 1 : 0; });
+  unlink(path.c_str());
+  CHECK(served == count);
 }
 
 TEST_CASE("a device is sent only the bytes that its ranks keep") {
