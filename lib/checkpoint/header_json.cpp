@@ -155,7 +155,7 @@ class HeaderReader {
         check_unknown(member.value(), depth + 1);
       }
     } else if (type == Type::array) {
-      for (const Value element : value.get_array()) check_unknown(element, depth + 1);
+      for (auto element : value.get_array()) check_unknown(element.value(), depth + 1);
     } else if (type == Type::string) {
       value.get_string().value();
     } else if (type == Type::number) {
