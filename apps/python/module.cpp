@@ -101,11 +101,18 @@ nb::tuple to_python(Report report, std::span<const Tensor> tensors) {
 }
 
 nb::tuple load_plan(const Plan& plan, nb::handle progress) {
-  const Model model = [&] {
+  Model model = [&] {
     const nb::gil_scoped_release unlocked;
     return plan.load(watcher(progress));
   }();
-  return to_python(model.report(), model.tensors());
+  const nb::tuple loaded = to_python(model.report(), model.tensors());
+  // Destroying a model waits for the load's buffers to be freed, so Python keeps it while it makes its
+  // objects.
+  const nb::capsule keeper(new Model(std::move(model)), [](void* kept) noexcept {
+    const nb::gil_scoped_release unlocked;
+    delete static_cast<Model*>(kept);
+  });
+  return nb::make_tuple(loaded[0], loaded[1], keeper);
 }
 
 ClosableStream iterate_plan(const Plan& plan, std::string_view budget) {

@@ -17,7 +17,8 @@ namespace fst {
 namespace detail {
 
 std::vector<Tensor> make_tensors(const std::shared_ptr<const PlanState>& plan, const Layout& layout,
-                                 const Schedule& schedule, const Loaded* loaded) {
+                                 const Schedule& schedule, const Loaded* loaded,
+                                 std::vector<Tensor> tensors) {
   // Each rank's tensors share one owner, of the rank's memory and of the plan that their names point into.
   struct Owner {
     std::shared_ptr<const PlanState> plan;
@@ -30,8 +31,7 @@ std::vector<Tensor> make_tensors(const std::shared_ptr<const PlanState>& plan, c
   for (std::size_t i = 0; i < layout.ranks.size(); ++i) {
     owners.push_back(std::make_shared<Owner>(plan, resident ? loaded->arenas[i] : nullptr));
   }
-  std::vector<Tensor> tensors;
-  tensors.reserve(layout.outputs.size());
+  tensors.resize(layout.outputs.size());
   std::uint64_t length = 0;
   std::uint32_t crc_of_zeros = 0;  // of that length, which neighbours tend to share
   for (std::size_t i = 0; i < layout.outputs.size(); ++i) {
@@ -39,11 +39,15 @@ std::vector<Tensor> make_tensors(const std::shared_ptr<const PlanState>& plan, c
     const Spot& spot = schedule.spots[i];
     const auto& owner = owners[spot.arena];
     if (summed && output.bytes != length) crc_of_zeros = crc_finish(0, length = output.bytes);
-    tensors.push_back(
-        {output.name, output.dtype, output.shape, output.rank, plan->devices[spot.device].id,
-         std::shared_ptr<std::byte>(owner, resident ? owner->arena.get() + spot.offset : nullptr),
-         output.bytes, output.row_stride,
-         summed ? std::optional(loaded->tallies[i].crc ^ crc_of_zeros) : std::nullopt});
+    tensors[i] = {output.name,
+                  output.dtype,
+                  output.shape,
+                  output.rank,
+                  plan->devices[spot.device].id,
+                  std::shared_ptr<std::byte>(owner, resident ? owner->arena.get() + spot.offset : nullptr),
+                  output.bytes,
+                  output.row_stride,
+                  summed ? std::optional(loaded->tallies[i].crc ^ crc_of_zeros) : std::nullopt};
   }
   return tensors;
 }
@@ -64,8 +68,12 @@ std::vector<Tensor> Loader::run(const Layout& layout, const Schedule& schedule, 
                                 const OnProgress& on_progress) {
   const Stopwatch clock;
   const Options& options = plan_->options;
-  const Loaded loaded = pipeline_->run(layout, schedule, sink, on_progress);
-  std::vector<Tensor> tensors = make_tensors(plan_, layout, schedule, &loaded);
+  std::vector<Tensor> tensors;
+  const Loaded loaded = pipeline_->run(layout, schedule, sink, [&](const Progress& progress) {
+    tensors.resize(layout.outputs.size());  // its page faults are best taken while this thread only waits
+    if (on_progress) on_progress(progress);
+  });
+  tensors = make_tensors(plan_, layout, schedule, &loaded, std::move(tensors));
   const Evidence evidence{plan_->catalog(), layout, schedule, loaded, tensors, devices_};
   if (options.verify != Verify::off) check_arrival(evidence, report);
   for (std::size_t i = 0; i < report.ranks.size(); ++i)
@@ -101,11 +109,10 @@ Model Plan::load(const OnProgress& on_progress) const {
 
   auto model = std::make_shared<detail::ModelState>();
   Report& report = model->report;
-  {
-    detail::Loader loader(state_, report);
-    model->tensors =
-        loader.run(layout, state_->schedule, options.stream ? saver.get() : nullptr, report, on_progress);
-  }
+  auto loader = std::make_unique<detail::Loader>(state_, report);
+  model->tensors =
+      loader->run(layout, state_->schedule, options.stream ? saver.get() : nullptr, report, on_progress);
+  model->clean_up = std::async([done = std::move(loader)]() mutable { done.reset(); });
   const std::span<const Tensor> tensors = model->tensors;
   if (options.sha256) check_sha256(state_->catalog(), report, on_progress);
   if (manifest) report.checks.push_back(check_manifest(*manifest, tensors, layout, options));
@@ -125,9 +132,10 @@ Model Plan::load(const OnProgress& on_progress) const {
   if (rate < options.min_gbps) {
     fail(Failure::too_slow,
          "{} loaded at {:.3g} GB/s ({} in {:.3f} s), below --min-gbps {}. fst-bench shows what holds this "
-         "machine back.",
+         "machine back.{}",
          printable(report.checkpoint), rate, format_bytes(report.bytes_loaded), report.load_seconds,
-         options.min_gbps);
+         options.min_gbps,
+         report.checks.empty() ? "" : " All else was done: " + join(report.checks, "; ") + ".");
   }
   report.total_seconds = state_->report.total_seconds + clock.seconds();
   return Model(std::move(model));

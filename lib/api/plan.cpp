@@ -51,6 +51,11 @@ void place_ranks(detail::PlanState& plan) {
   if (!choice.note.empty()) plan.report.notes.push_back(choice.note);
   plan.devices = std::move(choice.devices);
   const bool named = options.device.find(':') != std::string::npos;
+  if (named && !launcher && plan.devices.size() > tp) {
+    plan.report.notes.push_back(fmt::format(
+        "{} were named for {}, so some stay empty. --tp {} uses them all.",
+        format_count(plan.devices.size(), "device"), format_count(tp, "rank"), plan.devices.size()));
+  }
   if (options.rank || tp == 1 || !named) {
     // The device follows the local rank: the global one may be beyond this host's devices.
     const unsigned turn = launcher ? launcher->local_rank : options.rank.value_or(0);

@@ -114,7 +114,7 @@ class ReadAhead {
     Report report = this->report();
     for (auto first = order.begin(), last = first; first != order.end(); first = last) {
       std::uint64_t bytes = bytes_at(last++);
-      while (last != order.end() && bytes + bytes_at(last) <= budget_bytes_ / 4) bytes += bytes_at(last++);
+      while (last != order.end() && bytes + bytes_at(last) <= budget_bytes_ / 3) bytes += bytes_at(last++);
       const Layout batch = batch_of(whole, {first, last});
       const Schedule schedule = make_schedule(plan_->catalog(), batch, plan_->devices.size(), plan_->limits);
 

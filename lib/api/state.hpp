@@ -1,6 +1,7 @@
 // What stands behind the public classes.
 #pragma once
 
+#include <future>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -37,12 +38,15 @@ struct ModelState {
   std::vector<Tensor> tensors;
   std::mutex mutex;
   std::unordered_map<unsigned, std::unordered_map<std::string_view, const Tensor*>>
-      by_rank;  ///< made on demand
+      by_rank;                 ///< made on demand
+  std::future<void> clean_up;  ///< of the load's buffers, which takes milliseconds that the caller can use
 };
 
 /// The tensors of `layout`, which is the plan's or a batch of it. Without `loaded` they have no data.
+/// `tensors` is memory to reuse.
 std::vector<Tensor> make_tensors(const std::shared_ptr<const PlanState>& plan, const Layout& layout,
-                                 const Schedule& schedule, const Loaded* loaded);
+                                 const Schedule& schedule, const Loaded* loaded,
+                                 std::vector<Tensor> tensors = {});
 
 /// Opens the plan's devices, and runs schedules on them with every check that needs only that run.
 class Loader {

@@ -20,8 +20,11 @@ void append_zeroing(std::vector<Op>& ops, std::byte* start, const Extent& extent
 /// complete.
 class Overseer {
  public:
-  Overseer(Job& job, std::vector<Queue*> queues)
-      : job_(job), queues_(std::move(queues)), inspections_(queues_.size(), Inspection(job)) {}
+  Overseer(Job& job, std::vector<Queue*> queues, Loaded& loaded)
+      : job_(job),
+        loaded_(loaded),
+        queues_(std::move(queues)),
+        inspections_(queues_.size(), Inspection(job)) {}
 
   /// Zeroes the sums, and whatever no part will write.
   void clear() {
@@ -36,6 +39,7 @@ class Overseer {
       const Output& output = job_.layout.outputs[i];
       std::uint64_t written = 0;
       for (const Part& part : job_.layout.parts_of(output)) written += part.rows * part.cols;
+      if (output.row_stride == 0 && bytes_of(output.dtype, written) == output.bytes) continue;
       const Extent rows = in_memory(output, whole_extent(output));
       const std::uint64_t first = bytes_of(output.dtype, written) == output.bytes ? rows.row_bytes : 0;
       append_zeroing(ops[job_.schedule.spots[i].device], job_.memory_of(i),
@@ -48,6 +52,8 @@ class Overseer {
   void inspect_completed() {
     if (steps_needed_.empty()) {  // made at the first call, when the workers are already running
       steps_needed_ = steps_to_complete(job_.layout, job_.schedule);
+      loaded_.tallies.resize(steps_needed_.size());
+      fetched_.resize(std::ranges::max(job_.schedule.tally_counts));
       order_.resize(job_.inspects_pieces() ? 0 : steps_needed_.size());
       std::iota(order_.begin(), order_.end(), 0);
       std::ranges::stable_sort(order_, {}, [&](std::uint32_t output) { return steps_needed_[output]; });
@@ -64,27 +70,26 @@ class Overseer {
       inspections_[device].submit(*queues_[device]);
   }
 
-  void collect(Loaded& loaded) {
+  void collect() {
     inspect_completed();
     const std::size_t steps = job_.schedule.steps.size();
-    std::vector<std::vector<Tally>> tallies(queues_.size());
     std::vector<std::uint32_t> arrivals(steps);
+    loaded_.seconds_by_rank.resize(job_.layout.ranks.size());
     for (std::size_t device = 0; device < queues_.size(); ++device) {
-      tallies[device].resize(job_.schedule.tally_counts[device]);
-      fetch(device, std::span(tallies[device]), job_.workspaces[device].tallies);
+      fetch(device, std::span(fetched_).first(job_.schedule.tally_counts[device]),
+            job_.workspaces[device].tallies);
       fetch(device, std::span(arrivals), job_.workspaces[device].arrivals);
       for (std::uint32_t step = 0; step < steps; ++step) {
         if (arrivals[step] != job_.expected_arrivals[(step * queues_.size()) + device])
-          loaded.damaged_steps.push_back(step);
+          loaded_.damaged_steps.push_back(step);
       }
-    }
-    loaded.seconds_by_rank.resize(job_.layout.ranks.size());
-    loaded.tallies.reserve(steps_needed_.size());
-    for (std::size_t i = 0; i < steps_needed_.size(); ++i) {
-      const Spot& spot = job_.schedule.spots[i];
-      loaded.tallies.push_back(tallies[spot.device][spot.tally]);
-      double& seconds = loaded.seconds_by_rank[spot.arena];
-      seconds = std::max(seconds, job_.pool.seconds_at(steps_needed_[i]));
+      for (std::size_t i = 0; i < steps_needed_.size(); ++i) {
+        const Spot& spot = job_.schedule.spots[i];
+        if (spot.device != device) continue;
+        loaded_.tallies[i] = fetched_[spot.tally];
+        double& seconds = loaded_.seconds_by_rank[spot.arena];
+        seconds = std::max(seconds, job_.pool.seconds_at(steps_needed_[i]));
+      }
     }
   }
 
@@ -98,6 +103,8 @@ class Overseer {
   }
 
   Job& job_;
+  Loaded& loaded_;
+  std::vector<Tally> fetched_;
   std::vector<Queue*> queues_;
   std::vector<Inspection> inspections_;
   std::vector<std::uint32_t> steps_needed_;
@@ -202,7 +209,7 @@ Loaded Pipeline::run(const Layout& layout, const Schedule& schedule, Sink* sink,
     queues.push_back(kit.queue.get());
   }
   try {
-    Overseer overseer(job, std::move(queues));
+    Overseer overseer(job, std::move(queues), loaded);
     overseer.clear();
     parallel_for(
         map.threads, map.threads,
@@ -211,7 +218,7 @@ Loaded Pipeline::run(const Layout& layout, const Schedule& schedule, Sink* sink,
           overseer.inspect_completed();
           if (on_progress) on_progress({"loading", pool.bytes_done(), schedule.bytes_to_read});
         });
-    overseer.collect(loaded);
+    overseer.collect();
   } catch (...) {
     // Destroying a queue waits for its work, which must end before the arenas are freed.
     slots_.clear();

@@ -22,9 +22,7 @@ class Worker {
     while (!stop.stop_requested()) {
       const Task task = job_.pool.next(reading_ < chunks_.size(), reading_ == 0, stop);
       switch (task.kind) {
-        case Task::Kind::read:
-          if (!start_read(task)) finish_read(reader_->reap());
-          continue;
+        case Task::Kind::read: start_read(task); continue;
         case Task::Kind::deliver: delivery_.deliver(*task.slot); break;
         case Task::Kind::retire:
           for (const auto& queue : task.slot->queues) queue->finish();
@@ -42,22 +40,50 @@ class Worker {
   struct Chunk {
     Task task;
     std::shared_ptr<OpenFile> file;  ///< null while this entry is unused
-    std::uint64_t read_up_to = 0;
+    std::vector<Range> unread;       ///< last first
+
     bool direct = false;
   };
 
-  /// Gives whether the read goes on in the background, so that the disk can be given more.
-  bool start_read(const Task& task) {
+  void start_read(const Task& task) {
     Slot& slot = *task.slot;
     Chunk& chunk = *std::ranges::find(chunks_, nullptr, &Chunk::file);
-    chunk = {task, job_.files.open(job_.schedule.steps[slot.step].file), task.begin};
+    chunk.task = task;
+    chunk.file = job_.files.open(job_.schedule.steps[slot.step].file);
     const Direct wish = job_.settings.direct;
     chunk.direct =
         wish == Direct::on || (wish == Direct::automatic && chunk.file->looks_cold(task.begin, task.end));
     if (chunk.direct && chunk.file->direct_descriptor() < 0) give_up_direct(chunk);
     if (!chunk.direct) delivery_.aim_in_place(slot);
-    submit(chunk);
-    return chunk.direct && reader_->is_asynchronous();
+    choose_ranges(chunk);
+    go_on(chunk);
+    // A direct read goes on in the background, so that the disk can be given more.
+    if (chunk.direct && reader_->is_asynchronous()) return;
+    while (chunk.file) finish_read(reader_->reap());
+  }
+
+  /// Without every rank, the rows of a weight that is split by columns are mostly someone else's.
+  void choose_ranges(Chunk& chunk) {
+    const Step& step = job_.schedule.steps[chunk.task.slot->step];
+    const Range whole{chunk.task.begin, chunk.task.end};
+    const auto is_checked_whole = [&](std::uint32_t source) {
+      return job_.catalog.tensors[source].stored_crc.has_value();
+    };
+    if (job_.layout.ranks.size() == job_.layout.tp ||
+        std::ranges::any_of(job_.schedule.sources_of(step), is_checked_whole)) {
+      chunk.unread = {whole};
+      return;
+    }
+    cut_pieces(job_.catalog, job_.layout, job_.schedule, step, pieces_);
+    needed_ranges(pieces_, whole, chunk.direct ? smallest_gap_skipped : read_alignment, chunk.unread);
+    std::ranges::reverse(chunk.unread);
+  }
+
+  void go_on(Chunk& chunk) {
+    if (!chunk.unread.empty()) return submit(chunk);
+    if (job_.settings.checksums) sum_what_was_read(job_, chunk.task, pieces_);
+    chunk.file.reset();
+    job_.pool.finish(chunk.task);
   }
 
   void give_up_direct(Chunk& chunk) {
@@ -72,15 +98,16 @@ class Worker {
 
   /// Chunks meet on block borders, so a direct read's rounding never touches its neighbour's bytes.
   void submit(Chunk& chunk) {
+    const Range& range = chunk.unread.back();
     const int direct_descriptor = chunk.direct ? chunk.file->direct_descriptor() : -1;
     chunk.direct = direct_descriptor >= 0;
     const std::uint64_t alignment = chunk.direct ? read_alignment : 1;
-    const std::uint64_t begin = round_down(chunk.read_up_to, alignment);
-    std::byte* into = job_.on_host(*chunk.task.slot, chunk.read_up_to) - (chunk.read_up_to - begin);
+    const std::uint64_t begin = round_down(range.begin, alignment);
+    std::byte* into = job_.on_host(*chunk.task.slot, range.begin) - (range.begin - begin);
     reader_->submit({chunk.file.get(),
                      chunk.direct ? direct_descriptor : chunk.file->file().descriptor(),
                      begin,
-                     {into, round_up(chunk.task.end, alignment) - begin},
+                     {into, round_up(range.end, alignment) - begin},
                      static_cast<unsigned>(&chunk - chunks_.data())});
     ++reading_;
   }
@@ -88,21 +115,20 @@ class Worker {
   void finish_read(const Completion& completion) {
     --reading_;
     Chunk& chunk = chunks_[completion.tag];
+    Range& range = chunk.unread.back();
     if (completion.result == -EINVAL && chunk.direct) {
       give_up_direct(chunk);
     } else if (completion.result > 0) {
       job_.bytes_read += completion.result;
       if (chunk.direct) job_.bytes_read_direct += completion.result;
-      const std::uint64_t begin = round_down(chunk.read_up_to, chunk.direct ? read_alignment : 1);
-      chunk.read_up_to = std::max(chunk.read_up_to, begin + completion.result);
+      const std::uint64_t begin = round_down(range.begin, chunk.direct ? read_alignment : 1);
+      range.begin = std::max(range.begin, begin + completion.result);
       if (completion.result % read_alignment != 0) chunk.direct = false;  // the rest would be unaligned
     } else if (completion.result != -EINTR && completion.result != -EAGAIN) {
-      fail_read(chunk.file->file().path(), chunk.read_up_to, static_cast<int>(-completion.result));
+      fail_read(chunk.file->file().path(), range.begin, static_cast<int>(-completion.result));
     }
-    if (chunk.read_up_to < chunk.task.end) return submit(chunk);
-    if (job_.settings.checksums) sum_what_was_read(job_, chunk.task, pieces_);
-    chunk.file.reset();
-    job_.pool.finish(chunk.task);
+    if (range.begin >= range.end) chunk.unread.pop_back();
+    go_on(chunk);
   }
 
   Job& job_;

@@ -33,7 +33,7 @@ std::string describe_proof(const Report& report, const Style& style) {
       return style.green("checksummed") +
              ": CRC-32 of every tensor; --verify full compares with a second reading";
     case Proof::verified:
-      return style.green("verified") + ": every byte on the device equals what was read (CRC-32)";
+      return style.green("verified") + ": every byte that arrived equals what was read (CRC-32)";
     default: return style.green("verified") + ": every tensor equals a second reading on the CPU";
   }
 }

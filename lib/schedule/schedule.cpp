@@ -5,18 +5,19 @@
 
 #include "schedule/geometry.hpp"
 #include "schedule/holds.hpp"
+#include "sys/reserve.hpp"
 
 namespace fst {
 namespace {
 
-/// Reading across a smaller gap costs less than another request.
-constexpr std::uint64_t smallest_gap_skipped = 32 * KiB;
+/// Narrower rows share steps, whose readers skip the gaps: a step a row would mean a copy a row.
+constexpr std::uint64_t narrowest_row_with_own_steps = 256 * KiB;
 
 void place_outputs(const Layout& layout, unsigned device_count, Schedule& schedule) {
   schedule.arena_bytes.resize(layout.ranks.size());
   schedule.tally_counts.resize(device_count);
   for (unsigned i = 0; i < layout.ranks.size(); ++i) schedule.device_of_arena.push_back(i % device_count);
-  schedule.spots.reserve(layout.outputs.size());
+  reserve_large(schedule.spots, layout.outputs.size());
   std::uint16_t arena = 0;
   for (const Output& output : layout.outputs) {
     while (layout.ranks[arena] != output.rank) ++arena;
@@ -64,7 +65,8 @@ class WindowCutter {
       const Extent extent = source_extent(part, source);
       converts_ = converts_ || !schedule_.spots[part.output].copied;
       if (takes_row_peaks(part, source)) unit = extent.row_bytes;
-      if (extent.contiguous() || extent.pitch - extent.row_bytes < smallest_gap_skipped) {
+      if (extent.contiguous() || extent.row_bytes < narrowest_row_with_own_steps ||
+          extent.pitch - extent.row_bytes < smallest_gap_skipped) {
         ranges_.emplace_back(extent.offset, extent.end());
         continue;
       }

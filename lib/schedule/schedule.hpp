@@ -15,6 +15,8 @@ namespace fst {
 
 constexpr std::uint64_t tensor_alignment = 256;
 constexpr std::uint64_t read_alignment = 4 * KiB;  ///< what O_DIRECT asks at most of common file systems
+/// For a disk, reading across a smaller gap costs less than another request.
+constexpr std::uint64_t smallest_gap_skipped = 32 * KiB;
 constexpr unsigned device_limit = 64;
 
 /// Where an output lies.

@@ -18,8 +18,11 @@ void reserve_large(std::vector<T>& vector, std::size_t count) {
   const auto address = reinterpret_cast<std::uintptr_t>(start);
   const std::uint64_t begin = round_up(address, huge_page);
   const std::uint64_t end = round_down(address + count * sizeof(T), huge_page);
-  if (begin < end)
-    madvise(start + (begin - address), end - begin, MADV_HUGEPAGE);  // only speed depends on it
+  // Fewer, larger faults. Only speed depends on these calls.
+  if (begin < end) madvise(start + (begin - address), end - begin, MADV_HUGEPAGE);
+  const std::uint64_t first_page = round_down(address, 4 * KiB);
+  if (count > 0)
+    madvise(start - (address - first_page), address - first_page + (count * sizeof(T)), MADV_POPULATE_WRITE);
 }
 
 }  // namespace fst

@@ -123,3 +123,34 @@ def test_gds_that_cannot_work_exits_5_with_the_remedy(fst, model):
     for code in (5027, 5030):
         message = fst.error(5, model, "--io", "gds", "--device", "cuda", env=simulated(cufile_error=code))
         assert str(code) in message and "udev" in message and "model.safetensors" in message
+
+
+@pytest.mark.parametrize("direct", ["auto", "on"])
+@pytest.mark.parametrize("more", [[], ["--dtype", "f16"], ["--stream"]])
+def test_one_rank_skips_the_other_ranks_columns(fst, tmp_path, direct, more):
+    rows, row_bytes = 50, 80_000
+    data = random.Random(1).randbytes(rows * row_bytes)
+    tensors = {"model.layers.0.mlp.down_proj.weight": ("BF16", [rows, row_bytes // 2], data)}
+    path = write_safetensors(tmp_path / "model.safetensors", tensors, data_start=3)
+    if fst.run(path, "--direct", direct).returncode == 5:
+        pytest.skip("this file system has no direct reads")
+    wanted = fst.tensors(path, "--tp", 8, *more)[5]
+    for device in ("cpu", "cuda"):
+        options = [
+            path,
+            "--tp",
+            8,
+            "--rank",
+            5,
+            "--direct",
+            direct,
+            "--chunk-size",
+            "28K",
+            "--device",
+            device,
+            *more,
+        ]
+        assert fst.tensors(*options, env=simulated()) == {5: wanted}
+        assert fst.report(*options, env=simulated())["bytes_read"] <= len(data) // (
+            4 if direct == "on" else 8
+        )

@@ -29,7 +29,10 @@ def _warn(messages: Iterable[str]) -> None:
 class Model(Mapping[str, Tensor]):
     """A load's tensors by name. Where several ranks were loaded, each is in `ranks`."""
 
-    def __init__(self, report: _core.Report, ranks: Mapping[int, Mapping[str, Tensor]]) -> None:
+    def __init__(
+        self, report: _core.Report, ranks: Mapping[int, Mapping[str, Tensor]], keeper: object = None
+    ) -> None:
+        self._keeper = keeper
         self._report = report
         self.ranks = ranks
         _warn(report.warnings)

@@ -97,7 +97,7 @@ class Plan {
   [[nodiscard]] Model load(const OnProgress& on_progress = {}) const;
 
   /// Loads in batches, so that those the caller has not moved past fill at most `budget_bytes`; a larger
-  /// tensor comes alone. A kept tensor keeps its batch, at most a quarter of the budget, in memory.
+  /// tensor comes alone. A kept tensor keeps its batch, at most a third of the budget, in memory.
   [[nodiscard]] TensorStream iterate(std::uint64_t budget_bytes) const;
 
  private:

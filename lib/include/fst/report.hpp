@@ -15,7 +15,7 @@ namespace fst {
 enum class Proof : std::uint8_t {
   none,         ///< no checksums
   checksummed,  ///< there was one copy to look at, so nothing to compare it with
-  verified,     ///< every byte on the device equals what was read
+  verified,     ///< every byte that arrived on the device equals what was read, before any conversion
   recomputed,   ///< every tensor also equals an independent computation on the CPU
 };
 
@@ -55,7 +55,7 @@ struct Report {
   unsigned queue_depth = 0;
   std::optional<bool> gds_native;  ///< with Io::gds: false in cuFile's compatibility mode
 
-  std::uint64_t bytes_read = 0;
+  std::uint64_t bytes_read = 0;         ///< in a plan: before readers skip other ranks' columns
   std::uint64_t bytes_read_direct = 0;  ///< the part that bypassed the page cache
   std::uint64_t bytes_sent = 0;         ///< over the bus, to all devices
   std::uint64_t bytes_loaded = 0;
