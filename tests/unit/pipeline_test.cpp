@@ -128,15 +128,15 @@ class Trial {
           plan_->options.dequantize ? DType::f8_e4m3 : DType::bf16);
       if (plan_->options.dequantize) add(layer + "mlp.down_proj.weight_scale", {96, 64}, DType::f32);
     }
-    std::vector<std::byte> bytes(end);
-    for (std::byte& byte : bytes) byte = static_cast<std::byte>(random_() & 0xbf);
+    std::vector<std::uint64_t> words(divide_up(end, 8));
+    for (std::uint64_t& word : words) word = random_() & 0xbfbf'bfbf'bfbf'bfbf;
     const File file = File::open_for_writing(path_);
-    file.write(0, bytes);
+    file.write(0, std::as_bytes(std::span(words)).first(end));
     catalog.files.push_back({path_, file.identity(), 4001});
     direct_works_ = OpenFile(catalog.files[0]).direct_descriptor() >= 0;
   }
 
-  std::mt19937 random_;
+  std::mt19937_64 random_;
   unsigned device_count_;
   bool direct_works_ = false;
   std::string path_ =
