@@ -65,15 +65,14 @@ Backend& host_backend() {
 }
 
 std::shared_ptr<std::byte> map_host_memory(std::uint64_t bytes) {
-  constexpr std::uint64_t huge_page = 2 * MiB;
-  const std::uint64_t mapped = bytes + huge_page;
+  const std::uint64_t mapped = bytes + huge_page_bytes;
   void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (base == MAP_FAILED) {
     fail(Failure::system, "cannot allocate {} of host memory: {}. Raise the memory limit, or use --stream.",
          format_bytes(bytes), errno_text(errno));
   }
   const auto address = reinterpret_cast<std::uintptr_t>(base);
-  std::byte* aligned = static_cast<std::byte*>(base) + (round_up(address, huge_page) - address);
+  std::byte* aligned = static_cast<std::byte*>(base) + (round_up(address, huge_page_bytes) - address);
   madvise(aligned, bytes, MADV_HUGEPAGE);  // only speed depends on it
   return {aligned, [base, mapped](std::byte*) { munmap(base, mapped); }};
 }

@@ -118,7 +118,13 @@ void tune(PlanState& plan) {
   settings.check_finite = options.check_finite;
   settings.stream = options.stream;
   settings.saves = options.stream && !options.save.empty();
-  settings.make_reader = [io](unsigned reads) { return make_reader(io, reads); };
+  // Few threads can't fill the bus, and one rank of several reads many short rows.
+  const bool bound_by_cpu = settings.threads <= 8 || plan.layout.ranks.size() < plan.layout.tp;
+  const bool spare_the_cpu =
+      bound_by_cpu && io == Io::uring && options.io == Io::automatic && options.direct == Direct::automatic;
+  settings.make_reader = [=](unsigned reads) {
+    return spare_the_cpu ? make_uring_reader(reads, true) : make_reader(io, reads);
+  };
 
   plan.report.io = io;
   plan.report.direct = options.direct;

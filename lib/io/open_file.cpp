@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <sys/vfs.h>
@@ -97,7 +98,34 @@ const std::byte* OpenFile::mapped() const {
     fail(Failure::system, "{}: cannot map the file: {}. Use another --io.", printable(buffered_.path()),
          errno_text(mapping_error_));
   }
+  if (!mapping_used_) mapping_used_ = true;
   return mapping_.get();
+}
+
+bool OpenFile::maps_in_huge_pages() const {
+  std::call_once(mapping_tried_, [&] {
+    const std::uint64_t begin = round_down(size_ / 2, huge_page_bytes);
+    const std::uint64_t middle = begin + (huge_page_bytes / 2);
+    if (!mapping_ || size_ < 4 * huge_page_bytes || page_is_cold(begin) || page_is_cold(middle)) return;
+    const auto faults = [] {
+      rusage usage{};
+      getrusage(RUSAGE_THREAD, &usage);
+      return usage.ru_minflt + usage.ru_majflt;
+    };
+    const auto touch = [&](std::uint64_t offset) {
+      return madvise(mapping_.get() + offset, 1, MADV_POPULATE_READ) == 0;
+    };
+    if (!touch(begin)) return;
+    const long before = faults();
+    maps_in_huge_pages_ = touch(middle) && faults() == before;
+  });
+  return maps_in_huge_pages_;
+}
+
+void OpenFile::release(std::uint64_t begin, std::uint64_t end) const {
+  if (!mapping_used_) return;
+  begin = round_down(begin, huge_page_bytes);
+  madvise(mapping_.get() + begin, std::min(round_up(end, huge_page_bytes), size_) - begin, MADV_DONTNEED);
 }
 
 std::shared_ptr<OpenFile> FileTable::open(std::uint32_t index) {

@@ -39,6 +39,13 @@ class OpenFile {
   /// The whole file, mapped. Throws Error (system) if it can't be.
   [[nodiscard]] const std::byte* mapped() const;
 
+  /// Whether the page cache holds the file in huge pages, so that a mapping takes one fault for 2 MiB,
+  /// not 32.
+  [[nodiscard]] bool maps_in_huge_pages() const;
+
+  /// Unmaps what reading a range through mapped() brought in, so that the process doesn't grow with the file.
+  void release(std::uint64_t begin, std::uint64_t end) const;
+
  private:
   [[nodiscard]] bool page_is_cold(std::uint64_t offset) const;
 
@@ -46,6 +53,9 @@ class OpenFile {
   std::uint64_t size_;
   std::shared_ptr<std::byte> mapping_;
   int mapping_error_ = 0;
+  mutable std::atomic<bool> mapping_used_ = false;
+  mutable std::once_flag mapping_tried_;
+  mutable bool maps_in_huge_pages_ = false;
   bool in_memory_ = false;
   bool reads_without_waiting_ = false;
   bool mincore_is_truthful_ = false;

@@ -42,7 +42,9 @@ class Reader {
 /// For Io::uring, pread or mmap, and at most `depth` reads at once.
 std::unique_ptr<Reader> make_reader(Io io, unsigned depth);
 
-std::unique_ptr<Reader> make_uring_reader(unsigned depth);
+/// With `spare_the_cpu`, cached ranges of files that map in huge pages are copied from the mapping, which
+/// takes less CPU time than a read does, and no system call a row.
+std::unique_ptr<Reader> make_uring_reader(unsigned depth, bool spare_the_cpu = false);
 
 /// Why io_uring can't be used here; empty if it can.
 std::string why_no_uring();

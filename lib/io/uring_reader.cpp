@@ -1,6 +1,7 @@
 #include <liburing.h>
 
 #include <cerrno>
+#include <vector>
 
 #include "io/reader.hpp"
 #include "sys/fail.hpp"
@@ -11,7 +12,7 @@ namespace {
 /// Buffers are not registered: that counts against memlock, and gains nothing on huge pages.
 class UringReader final : public Reader {
  public:
-  explicit UringReader(unsigned depth) {
+  explicit UringReader(unsigned depth, bool spare_the_cpu = false) : spare_the_cpu_(spare_the_cpu) {
     const int error = -io_uring_queue_init(depth, &ring_, 0);
     if (error == 0) return;
     fail(Failure::unavailable, "io_uring is not available: {}{}", errno_text(error),
@@ -28,10 +29,10 @@ class UringReader final : public Reader {
   }
 
   void submit(const Read& read) override {
-    // io_uring would hand such a read to a kernel thread, and its bytes to another core's cache.
-    if (read.descriptor == read.file->file().descriptor() && !read.file->reads_without_waiting()) {
-      ++plain_reads_;
-      return plain_->submit(read);
+    if (Reader* other = better_reader(read)) {
+      other->submit(read);
+      elsewhere_.push_back(other);
+      return;
     }
     io_uring_sqe* entry = io_uring_get_sqe(&ring_);
     io_uring_prep_read(entry, read.descriptor, read.into.data(), read.into.size(), read.offset);
@@ -40,9 +41,10 @@ class UringReader final : public Reader {
   }
 
   Completion reap() override {
-    if (plain_reads_ > 0) {
-      --plain_reads_;
-      return plain_->reap();
+    if (!elsewhere_.empty()) {
+      Reader* other = elsewhere_.back();
+      elsewhere_.pop_back();
+      return other->reap();
     }
     io_uring_cqe* entry = nullptr;
     if (const int error = -wait(entry)) fail_call(error);
@@ -66,6 +68,17 @@ class UringReader final : public Reader {
   }
 
  private:
+  /// Null if the ring is best.
+  Reader* better_reader(const Read& read) {
+    if (read.descriptor != read.file->file().descriptor()) return nullptr;
+    if (spare_the_cpu_ && read.file->maps_in_huge_pages()) {
+      if (!mapping_) mapping_ = make_reader(Io::mmap, 1);
+      return mapping_.get();
+    }
+    // The ring would hand such a read to a kernel thread, and its bytes to another core's cache.
+    return read.file->reads_without_waiting() ? nullptr : plain_.get();
+  }
+
   [[noreturn]] static void fail_call(int error) {
     fail(Failure::system, "io_uring failed: {}", errno_text(error));
   }
@@ -83,15 +96,19 @@ class UringReader final : public Reader {
     return result;
   }
 
+  bool spare_the_cpu_;
   io_uring ring_{};
   unsigned in_flight_ = 0;
   std::unique_ptr<Reader> plain_ = make_reader(Io::pread, 1);
-  unsigned plain_reads_ = 0;
+  std::unique_ptr<Reader> mapping_;
+  std::vector<Reader*> elsewhere_;  ///< an entry for each read that went to one of those two
 };
 
 }  // namespace
 
-std::unique_ptr<Reader> make_uring_reader(unsigned depth) { return std::make_unique<UringReader>(depth); }
+std::unique_ptr<Reader> make_uring_reader(unsigned depth, bool spare_the_cpu) {
+  return std::make_unique<UringReader>(depth, spare_the_cpu);
+}
 
 std::string why_no_uring() {
   try {

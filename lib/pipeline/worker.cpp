@@ -23,7 +23,7 @@ class Worker {
       const Task task = job_.pool.next(reading_ < chunks_.size(), reading_ == 0, stop);
       switch (task.kind) {
         case Task::Kind::read: start_read(task); continue;
-        case Task::Kind::deliver: delivery_.deliver(*task.slot); break;
+        case Task::Kind::deliver: deliver(*task.slot); break;
         case Task::Kind::retire:
           for (const auto& queue : task.slot->queues) queue->finish();
           break;
@@ -44,6 +44,12 @@ class Worker {
 
     bool direct = false;
   };
+
+  void deliver(Slot& slot) {
+    delivery_.deliver(slot);
+    const Step& step = job_.schedule.steps[slot.step];
+    if (!step.from_hold) job_.files.open(step.file)->release(step.begin, step.end);
+  }
 
   void start_read(const Task& task) {
     Slot& slot = *task.slot;
