@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "backends/portable.hpp"
 #include "fst/dtype.hpp"
@@ -24,6 +25,11 @@ constexpr std::uint32_t f32_nan = 0x7fc00000;
 FST_PORTABLE std::uint32_t magnitude_bits(float x) { return bits_as<std::uint32_t>(x) & f32_magnitude_mask; }
 FST_PORTABLE bool is_nan(float x) { return magnitude_bits(x) > f32_infinity; }
 FST_PORTABLE bool is_finite(float x) { return magnitude_bits(x) < f32_infinity; }
+
+/// `condition ? yes : no` by masks, since compilers turn a chain of conditionals back into branches.
+FST_PORTABLE std::uint32_t choose(bool condition, std::uint32_t yes, std::uint32_t no) {
+  return no ^ ((yes ^ no) & (0U - static_cast<std::uint32_t>(condition)));
+}
 
 enum class Specials : std::uint8_t {
   ieee,  ///< the top exponent holds infinity and NaNs
@@ -63,13 +69,13 @@ struct SmallFloat {
     const std::uint32_t subnormal =
         bits_as<std::uint32_t>(bits_as<float>(magnitude) + bits_as<float>(aligner)) - aligner;
     std::uint32_t code =
-        magnitude < rebias + (1U << 23) ? subnormal : (magnitude - rebias + half_to_even) >> dropped;
+        choose(magnitude < rebias + (1U << 23), subnormal, (magnitude - rebias + half_to_even) >> dropped);
     if (Kind == Specials::ieee) code = code < top_exponent ? code : top_exponent;
     if (Kind == Specials::fnuz) sign = code == 0 ? 0 : sign;
     const std::uint32_t ieee_nan = top_exponent | (1U << (MantissaBits - 1));
     const std::uint32_t nan =
         Kind == Specials::ieee ? ieee_nan : (Kind == Specials::fn ? top_code : sign_bit);
-    return static_cast<Bits>(is_nan(x) ? nan : code | sign);
+    return static_cast<Bits>(choose(is_nan(x), nan, code | sign));
   }
 };
 
@@ -154,6 +160,8 @@ template <class Format>
 FST_PORTABLE bool code_is_finite(typename Format::Bits code) {
   if constexpr (sizeof code == 8) {
     return ((code >> 52) & 0x7ff) != 0x7ff;
+  } else if constexpr (std::is_same_v<Format, F16>) {
+    return (code & F16::top_exponent) != F16::top_exponent;
   } else {
     return is_finite(Format::decode(code));
   }
@@ -170,7 +178,7 @@ FST_PORTABLE float quantized_limit(DType type) {
 }
 
 /// Magnitudes order as their bits do, so a peak is an integer maximum. Infinity and NaN don't count.
-FST_PORTABLE std::uint32_t peak_bits(float x) { return is_finite(x) ? magnitude_bits(x) : 0; }
+FST_PORTABLE std::uint32_t peak_bits(float x) { return choose(is_finite(x), magnitude_bits(x), 0); }
 
 FST_PORTABLE float scale_for_peak(std::uint32_t peak, DType type) {
   const float scale = bits_as<float>(peak) / quantized_limit(type);

@@ -35,16 +35,12 @@ FST_VECTORIZED void decode(DType type, const std::byte* codes, std::size_t count
   });
 }
 
-/// Gives how many results are not finite.
-FST_VECTORIZED unsigned encode(DType type, const float* values, std::size_t count, std::byte* codes) {
-  return with_encoder(type, [=]<class Format>(Format) {
-    unsigned nonfinite = 0;
+FST_VECTORIZED void encode(DType type, const float* values, std::size_t count, std::byte* codes) {
+  with_encoder(type, [=]<class Format>(Format) {
     for (std::size_t i = 0; i < count; ++i) {
       const auto code = Format::encode(values[i]);
       std::memcpy(codes + (i * sizeof code), &code, sizeof code);
-      nonfinite += code_is_finite<Format>(code) ? 0 : 1;
     }
-    return nonfinite;
   });
 }
 
@@ -178,7 +174,8 @@ class HostConversion {
       });
     }
     if (op_.conversion != Conversion::cast) multiply(values_.data(), scales_.data(), count);
-    if (encode(op_.to, values_.data(), count, out) == 0) return;
+    encode(op_.to, values_.data(), count, out);
+    if (count_nonfinite(op_.to, out, count) == 0) return;
     for (std::uint32_t i = 0; i < count; ++i) {
       const bool was_finite =
           count_nonfinite(op_.from, in + (i * from_size_), 1) == 0 && is_finite(scales_[i]);
