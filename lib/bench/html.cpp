@@ -33,6 +33,7 @@ code { display: inline-block; margin-top: 10px; padding: 3px 8px; border-radius:
   background: var(--card); overflow-x: auto; }
 .card > svg { display: block; width: 100%; max-width: 640px; }
 .small { display: grid; grid-template-columns: repeat(auto-fill, minmax(160px, 1fr)); gap: 8px; }
+.small svg { overflow: visible; }
 .small text { font-size: 15px; }
 .cold { --tone: var(--cold); }
 .warm { --tone: var(--warm); }
