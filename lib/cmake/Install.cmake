@@ -28,7 +28,7 @@ install(FILES LICENSE DESTINATION share/doc/fst RENAME copyright COMPONENT runti
 
 install(DIRECTORY lib/include/fst DESTINATION include COMPONENT development)
 install(EXPORT fst FILE fstConfig.cmake NAMESPACE fst:: DESTINATION lib/cmake/fst COMPONENT development)
-write_basic_package_version_file(fstConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(fstConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/fstConfigVersion.cmake DESTINATION lib/cmake/fst COMPONENT development)
 
 # The plug-ins are left out of the search: their GPU runtimes and MPI must be the machine's own.
