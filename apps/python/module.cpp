@@ -154,6 +154,9 @@ void bind_tensor(nb::module_& module) {
       .def("__dlpack__", export_tensor, nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
            "dl_device"_a = nb::none(), "copy"_a = nb::none())
       .def("__dlpack_device__", [](T t) { return dlpack_device(t.device); })
+      // Or numpy.asarray would silently give an array of one object.
+      .def("__array__", [](T, const nb::args&,
+                           const nb::kwargs&) { throw nb::type_error("use numpy.from_dlpack(tensor)"); })
       .def("__repr__", [](T t) {
         return fmt::format("<fstload.Tensor {} {} {} on {}>", quote(t.name), name_of(t.dtype),
                            format_shape(t.shape), name_of(t.device));

@@ -254,3 +254,11 @@ def test_a_reports_warnings_become_python_warnings(tmp_path):
         with pytest.warns(fstload.LoadWarning, match="mystery") as caught:
             dict(door(path, DEVICE, tp=2, rank=0))
         assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_what_cannot_give_an_array_says_so(tmp_path):
+    path = write_safetensors(tmp_path / "m.safetensors", {"w": ("U8", [2], b"ab")})
+    with pytest.raises(TypeError, match="from_dlpack"):
+        np.asarray(fstload.load(path, device=DEVICE)["w"])
+    with pytest.raises(fstload.UsageError, match="no state dict"):
+        fstload.torch.load(path, TORCH_DEVICE, stream=True)

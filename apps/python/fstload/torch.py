@@ -55,6 +55,8 @@ def state_dict(tensors: Mapping[str, _core.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def _plan_one_rank(path: Paths, device: object, options: Mapping[str, object]) -> _core.Plan:
+    if options.get("stream"):
+        raise UsageError("stream keeps no tensors, so there is no state dict. Use fstload.load, or iterate.")
     plan = make_plan(path, {"device": device_in_torch("auto" if device is None else device), **options})
     if (count := plan.rank_count()) > 1:
         raise UsageError(
