@@ -100,6 +100,21 @@ std::uint64_t size_slots(PlanState& plan, Io io, bool cold, unsigned shrink) {
   return on_device + (gathers ? slot_bytes : 0);
 }
 
+/// How cached bytes reach a slot. Up to 8 threads can't fill a bus, so each should copy as fast as a core
+/// can. More would wait for the memory, and for each other's page faults: then the slots are best kept in the
+/// L3 cache, and small pages are best left unmapped, unless one rank's many short rows would take a system
+/// call each.
+void choose_copying(PlanState& plan) {
+  PipelineSettings& settings = plan.settings;
+  const bool few_threads = settings.threads <= 8;
+  const bool short_rows = plan.layout.ranks.size() < plan.layout.tp;
+  if (plan.options.io == Io::mmap) settings.mapping = Mapping::always;
+  if (plan.options.io == Io::automatic)
+    settings.mapping =
+        few_threads || short_rows ? Mapping::where_cached : Mapping::where_cached_in_huge_pages;
+  settings.copies_past_cache = few_threads && plan.devices.front().id.kind != DeviceKind::cpu;
+}
+
 }  // namespace
 
 void tune(PlanState& plan) {
@@ -118,13 +133,8 @@ void tune(PlanState& plan) {
   settings.check_finite = options.check_finite;
   settings.stream = options.stream;
   settings.saves = options.stream && !options.save.empty();
-  // Few threads can't fill the bus, and one rank of several reads many short rows.
-  const bool bound_by_cpu = settings.threads <= 8 || plan.layout.ranks.size() < plan.layout.tp;
-  const bool spare_the_cpu =
-      bound_by_cpu && io == Io::uring && options.io == Io::automatic && options.direct == Direct::automatic;
-  settings.make_reader = [=](unsigned reads) {
-    return spare_the_cpu ? make_uring_reader(reads, true) : make_reader(io, reads);
-  };
+  choose_copying(plan);
+  settings.make_reader = [io](unsigned reads) { return make_reader(io, reads); };
 
   plan.report.io = io;
   plan.report.direct = options.direct;

@@ -9,8 +9,10 @@
 
 #include "backends/host/host_backend.hpp"
 #include "bench/host.hpp"
+#include "io/mapping.hpp"
 #include "io/reader.hpp"
 #include "pipeline/devices.hpp"
+#include "sys/copy.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
 #include "sys/numbers.hpp"
@@ -94,11 +96,20 @@ class ReadProbe {
   std::uint64_t read(double seconds, std::uint64_t bytes, const std::function<void()>& poll) {
     const Stopwatch clock;
     std::atomic<std::uint64_t> done = 0;
+    const auto may_start = [&](const std::stop_token& stop) {
+      return done < bytes && clock.seconds() < seconds && !stop.stop_requested();
+    };
+    const auto copy_on_thread = [&](std::size_t i, const std::stop_token& stop) {
+      const MappingGuard guard;
+      while (may_start(stop)) done += copy(guard, next_read(buffers_[i].get(), 0));
+    };
     const auto read_on_thread = [&](std::size_t i, const std::stop_token& stop) {
+      if (pattern_.io == Io::mmap && std::ranges::all_of(files_, &OpenFile::has_mapping))
+        return copy_on_thread(i, stop);
       const auto reader = make_reader(pattern_.io, pattern_.depth);
       std::vector<Read> reads(pattern_.depth);
       const auto start = [&](unsigned tag) {
-        if (done >= bytes || clock.seconds() >= seconds || stop.stop_requested()) return false;
+        if (!may_start(stop)) return false;
         reads[tag] = next_read(buffers_[i].get(), tag);
         reader->submit(reads[tag]);
         return true;
@@ -123,6 +134,15 @@ class ReadProbe {
     OpenFile* file;
     std::uint64_t offset;
   };
+
+  /// As a load with few threads copies cached bytes.
+  static std::uint64_t copy(const MappingGuard& guard, const Read& read) {
+    const std::uint64_t bytes = std::min(read.into.size(), read.file->size() - read.offset);
+    guard.visit(*read.file,
+                [&](const std::byte* file) { copy_past_cache(read.into.data(), file + read.offset, bytes); });
+    read.file->release(read.offset, read.offset + bytes);
+    return bytes;
+  }
 
   Read next_read(std::byte* buffer, unsigned tag) {
     const std::uint64_t block = pattern_.block_bytes;
@@ -152,7 +172,8 @@ std::vector<ReadPattern> patterns_to_try(Resource resource, unsigned sharers) {
     const unsigned cpus = std::min(usable_cpus(), 128U);
     return {{Io::pread, cpus, 1, 256 * KiB},
             {Io::pread, part(cpus), 1, 256 * KiB},
-            {Io::pread, cpus, 1, 2 * MiB}};
+            {Io::pread, cpus, 1, 2 * MiB},
+            {Io::mmap, part(cpus), 1, ReadProbe::largest_block}};
   }
   std::vector<ReadPattern> patterns = {{Io::uring, 1, part(32), MiB},
                                        {Io::uring, part(4), 32, 256 * KiB},

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/mman.h>
+
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
@@ -42,6 +43,8 @@ OpenFile::OpenFile(const SourceFile& source) : buffered_(reopen(source)), size_(
   struct statfs system{};
   in_memory_ =
       fstatfs(descriptor, &system) == 0 && (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
+  struct stat status{};
+  has_holes_ = fstat(descriptor, &status) != 0 || std::uint64_t{S_BLKSIZE} * status.st_blocks < size_;
   unsigned char byte = 0;
   const iovec into{&byte, 1};  // at the end of the file, where nothing is read
   reads_without_waiting_ = preadv2(descriptor, &into, 1, static_cast<off_t>(size_), RWF_NOWAIT) == 0;
@@ -66,24 +69,28 @@ int OpenFile::direct_descriptor() {
   return direct_refused_ ? -1 : direct_.descriptor();
 }
 
-bool OpenFile::page_is_cold(std::uint64_t offset) const {
+Cached OpenFile::page_is_cached(std::uint64_t offset) const {
   unsigned char byte = 0;
   if (mincore_is_truthful_) {
-    return mincore(mapping_.get() + round_down(offset, sysconf(_SC_PAGESIZE)), 1, &byte) == 0 &&
-           (byte & 1) == 0;
+    if (mincore(mapping_.get() + round_down(offset, sysconf(_SC_PAGESIZE)), 1, &byte) != 0)
+      return Cached::unknown;
+    return (byte & 1) != 0 ? Cached::yes : Cached::no;
   }
-  // Where even this can't tell, the page cache is the safer guess: it is never ten times slower.
   const iovec into{&byte, 1};
-  return preadv2(buffered_.descriptor(), &into, 1, static_cast<off_t>(offset), RWF_NOWAIT) < 0 &&
-         errno == EAGAIN;
+  if (preadv2(buffered_.descriptor(), &into, 1, static_cast<off_t>(offset), RWF_NOWAIT) >= 0)
+    return Cached::yes;
+  return errno == EAGAIN ? Cached::no : Cached::unknown;
 }
 
-bool OpenFile::looks_cold(std::uint64_t begin, std::uint64_t end) const {
-  if (in_memory_ || begin >= end) return false;
+Cached OpenFile::cached(std::uint64_t begin, std::uint64_t end) const {
+  if (begin >= end) return Cached::unknown;
+  // On tmpfs, touching a hole through a mapping would fill it with memory.
+  if (in_memory_) return has_holes_ ? Cached::unknown : Cached::yes;
   // At random, because a trial read brings its own page in, which would mislead the next load.
   thread_local std::minstd_rand random(std::random_device{}());
   const std::uint64_t half = divide_up(end - begin, 2);
-  return page_is_cold(end - 1 - (random() % half)) || page_is_cold(begin + (random() % half));
+  const Cached late = page_is_cached(end - 1 - (random() % half));
+  return late == Cached::yes ? page_is_cached(begin + (random() % half)) : late;
 }
 
 std::optional<std::uint64_t> OpenFile::resident_bytes() const {
@@ -106,7 +113,8 @@ bool OpenFile::maps_in_huge_pages() const {
   std::call_once(mapping_tried_, [&] {
     const std::uint64_t begin = round_down(size_ / 2, huge_page_bytes);
     const std::uint64_t middle = begin + (huge_page_bytes / 2);
-    if (!mapping_ || size_ < 4 * huge_page_bytes || page_is_cold(begin) || page_is_cold(middle)) return;
+    if (!mapping_ || size_ < 4 * huge_page_bytes) return;
+    if (page_is_cached(begin) != Cached::yes || page_is_cached(middle) != Cached::yes) return;
     const auto faults = [] {
       rusage usage{};
       getrusage(RUSAGE_THREAD, &usage);
@@ -143,7 +151,7 @@ bool FileTable::looks_cold() {
   constexpr std::size_t samples = 8;
   for (std::size_t i = 0; i < samples && !files_.empty(); ++i) {
     const auto file = open(static_cast<std::uint32_t>(i * files_.size() / samples));
-    if (file->looks_cold(file->size() / samples * i, file->size() / samples * (i + 1))) return true;
+    if (file->cached(file->size() / samples * i, file->size() / samples * (i + 1)) == Cached::no) return true;
   }
   return false;
 }

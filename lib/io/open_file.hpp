@@ -14,6 +14,8 @@
 
 namespace fst {
 
+enum class Cached : std::uint8_t { no, unknown, yes };
+
 /// A checkpoint file, open for reading through the page cache and around it. Safe to share between threads.
 class OpenFile {
  public:
@@ -27,8 +29,8 @@ class OpenFile {
   int direct_descriptor();
   void note_direct_refused() { direct_refused_ = true; }
 
-  /// Whether this range seems to be missing from the page cache, from a sample of its pages.
-  [[nodiscard]] bool looks_cold(std::uint64_t begin, std::uint64_t end) const;
+  /// Whether this range seems to be in the page cache, from a sample of its pages.
+  [[nodiscard]] Cached cached(std::uint64_t begin, std::uint64_t end) const;
 
   /// How much of the file is in the page cache; nothing if the kernel won't say.
   [[nodiscard]] std::optional<std::uint64_t> resident_bytes() const;
@@ -36,7 +38,9 @@ class OpenFile {
   /// Whether the kernel can serve a cached read without blocking. Not so on tmpfs and overlayfs.
   [[nodiscard]] bool reads_without_waiting() const { return reads_without_waiting_; }
 
-  /// The whole file, mapped. Throws Error (system) if it can't be.
+  [[nodiscard]] bool has_mapping() const { return mapping_ != nullptr; }
+
+  /// The whole file, to be touched under a MappingGuard. Throws Error (system) if it could not be mapped.
   [[nodiscard]] const std::byte* mapped() const;
 
   /// Whether the page cache holds the file in huge pages, so that a mapping takes one fault for 2 MiB,
@@ -47,7 +51,7 @@ class OpenFile {
   void release(std::uint64_t begin, std::uint64_t end) const;
 
  private:
-  [[nodiscard]] bool page_is_cold(std::uint64_t offset) const;
+  [[nodiscard]] Cached page_is_cached(std::uint64_t offset) const;
 
   File buffered_;
   std::uint64_t size_;
@@ -57,6 +61,7 @@ class OpenFile {
   mutable std::once_flag mapping_tried_;
   mutable bool maps_in_huge_pages_ = false;
   bool in_memory_ = false;
+  bool has_holes_ = false;
   bool reads_without_waiting_ = false;
   bool mincore_is_truthful_ = false;
   File direct_;

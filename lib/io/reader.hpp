@@ -39,12 +39,9 @@ class Reader {
   [[nodiscard]] virtual bool is_asynchronous() const = 0;
 };
 
-/// For Io::uring, pread or mmap, and at most `depth` reads at once.
+/// For Io::uring or pread, and at most `depth` reads at once.
 std::unique_ptr<Reader> make_reader(Io io, unsigned depth);
-
-/// With `spare_the_cpu`, cached ranges of files that map in huge pages are copied from the mapping, which
-/// takes less CPU time than a read does, and no system call a row.
-std::unique_ptr<Reader> make_uring_reader(unsigned depth, bool spare_the_cpu = false);
+std::unique_ptr<Reader> make_uring_reader(unsigned depth);
 
 /// Why io_uring can't be used here; empty if it can.
 std::string why_no_uring();

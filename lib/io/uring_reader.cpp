@@ -1,7 +1,6 @@
 #include <liburing.h>
 
 #include <cerrno>
-#include <vector>
 
 #include "io/reader.hpp"
 #include "sys/fail.hpp"
@@ -12,7 +11,7 @@ namespace {
 /// Buffers are not registered: that counts against memlock, and gains nothing on huge pages.
 class UringReader final : public Reader {
  public:
-  explicit UringReader(unsigned depth, bool spare_the_cpu = false) : spare_the_cpu_(spare_the_cpu) {
+  explicit UringReader(unsigned depth) {
     const int error = -io_uring_queue_init(depth, &ring_, 0);
     if (error == 0) return;
     fail(Failure::unavailable, "io_uring is not available: {}{}", errno_text(error),
@@ -29,9 +28,10 @@ class UringReader final : public Reader {
   }
 
   void submit(const Read& read) override {
-    if (Reader* other = better_reader(read)) {
-      other->submit(read);
-      elsewhere_.push_back(other);
+    // The ring would hand such a read to a kernel thread, and its bytes to another core's cache.
+    if (read.descriptor == read.file->file().descriptor() && !read.file->reads_without_waiting()) {
+      plain_->submit(read);
+      ++plain_reads_;
       return;
     }
     io_uring_sqe* entry = io_uring_get_sqe(&ring_);
@@ -41,10 +41,9 @@ class UringReader final : public Reader {
   }
 
   Completion reap() override {
-    if (!elsewhere_.empty()) {
-      Reader* other = elsewhere_.back();
-      elsewhere_.pop_back();
-      return other->reap();
+    if (plain_reads_ > 0) {
+      --plain_reads_;
+      return plain_->reap();
     }
     io_uring_cqe* entry = nullptr;
     if (const int error = -wait(entry)) fail_call(error);
@@ -68,17 +67,6 @@ class UringReader final : public Reader {
   }
 
  private:
-  /// Null if the ring is best.
-  Reader* better_reader(const Read& read) {
-    if (read.descriptor != read.file->file().descriptor()) return nullptr;
-    if (spare_the_cpu_ && read.file->maps_in_huge_pages()) {
-      if (!mapping_) mapping_ = make_reader(Io::mmap, 1);
-      return mapping_.get();
-    }
-    // The ring would hand such a read to a kernel thread, and its bytes to another core's cache.
-    return read.file->reads_without_waiting() ? nullptr : plain_.get();
-  }
-
   [[noreturn]] static void fail_call(int error) {
     fail(Failure::system, "io_uring failed: {}", errno_text(error));
   }
@@ -96,19 +84,15 @@ class UringReader final : public Reader {
     return result;
   }
 
-  bool spare_the_cpu_;
   io_uring ring_{};
   unsigned in_flight_ = 0;
   std::unique_ptr<Reader> plain_ = make_reader(Io::pread, 1);
-  std::unique_ptr<Reader> mapping_;
-  std::vector<Reader*> elsewhere_;  ///< an entry for each read that went to one of those two
+  unsigned plain_reads_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Reader> make_uring_reader(unsigned depth, bool spare_the_cpu) {
-  return std::make_unique<UringReader>(depth, spare_the_cpu);
-}
+std::unique_ptr<Reader> make_uring_reader(unsigned depth) { return std::make_unique<UringReader>(depth); }
 
 std::string why_no_uring() {
   try {

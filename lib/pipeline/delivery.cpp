@@ -70,8 +70,17 @@ void Delivery::aim_in_place(Slot& slot) {
   if (slot.in_place) slot.data = pieces_.front().op.dst;
 }
 
+/// Pinning is a load's largest fixed cost. A slot at a time, it overlaps the first reads and copies.
+void Delivery::pin(Slot& slot) {
+  if (slot.pinned || slot.memory_bytes == 0 || job_.is_host()) return;
+  // The driver would fault the pages beyond the window in while other threads wait for it.
+  for (std::uint64_t at = job_.map.window_bytes; at < slot.memory_bytes; at += 4 * KiB)
+    slot.memory.get()[at] = std::byte{0};
+  slot.pinned = job_.devices.front()->pin({slot.memory.get(), slot.memory_bytes});
+}
+
 void Delivery::deliver(Slot& slot) {
-  job_.slot_memory.pin();
+  pin(slot);
   cut(slot);
   packed_bytes_ = 0;
   for (Pieces rest = pieces_; !rest.empty();) {
@@ -123,7 +132,7 @@ void Delivery::gather(Pieces pieces, std::uint64_t bytes) {
     packed_bytes_ = 0;
   }
   const unsigned device = pieces.front().device;
-  std::byte* pack = slot_->memory + job_.map.window_bytes + packed_bytes_;
+  std::byte* pack = slot_->memory.get() + job_.map.window_bytes + packed_bytes_;
   packed_bytes_ += bytes;
   std::uint64_t at = 0;
   for (std::size_t i = 0; i < pieces.size(); ++i) {
@@ -217,7 +226,7 @@ void Delivery::hand_to_sink(const Piece& piece) {
   if (!piece.output || job_.sink == nullptr) return;
   const std::byte* data = piece.op.dst;
   if (!job_.is_host()) {
-    std::byte* download = slot_->memory + job_.map.window_bytes + job_.map.pack_bytes;
+    std::byte* download = slot_->memory.get() + job_.map.window_bytes + job_.map.pack_bytes;
     slot_->queues[piece.device]->download(download, data, piece.target.bytes());
     slot_->queues[piece.device]->finish();
     data = download;

@@ -27,6 +27,7 @@ class Delivery {
   [[nodiscard]] std::byte* lane(unsigned device) const;
   [[nodiscard]] bool is_one_run(Pieces pieces) const;
 
+  void pin(Slot& slot);
   void cut(Slot& slot);
   void stage(Pieces pieces);
   void gather(Pieces pieces, std::uint64_t bytes);

@@ -30,7 +30,6 @@ struct Job {
   FileTable& files;
   Sink* sink;
   SlotPool& pool;
-  SlotMemory& slot_memory;
   std::vector<std::byte*> arenas;     ///< by rank; empty when streaming
   std::vector<Workspace> workspaces;  ///< by device
 

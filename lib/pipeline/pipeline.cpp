@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backends/host/host_backend.hpp"
 #include "pipeline/worker.hpp"
 #include "sys/fail.hpp"
+#include "sys/machine.hpp"
 #include "sys/parallel.hpp"
 #include "sys/text.hpp"
 
@@ -14,6 +16,18 @@ namespace {
 void append_zeroing(std::vector<Op>& ops, std::byte* start, const Extent& extent) {
   append_spanning(ops, {.dst = start + extent.offset, .conversion = Conversion::zero}, extent.rows,
                   extent.row_bytes, extent.pitch);
+}
+
+/// Where each device's workers run; empty for anywhere. They touch the slots first, which so land on the same
+/// node. A node with too few of this process's CPUs would cost more than remote memory does.
+std::vector<std::vector<unsigned>> cpus_by_device(std::span<const std::shared_ptr<Device>> devices,
+                                                  unsigned threads) {
+  std::vector<std::vector<unsigned>> cpus;
+  for (const auto& device : devices) {
+    cpus.push_back(cpus_near(device->info().pci_address));
+    if (2 * cpus.back().size() * devices.size() < threads) cpus.back().clear();
+  }
+  return cpus;
 }
 
 /// The calling thread's share of a run: it prepares each device, and inspects tensors as they become
@@ -164,15 +178,15 @@ void Pipeline::check_fit(const Schedule& schedule, const WorkspaceMap& map) cons
 }
 
 void Pipeline::equip(const WorkspaceMap& map) {
-  if (!slot_memory_ || slot_memory_->bytes() < map.host_bytes()) {
-    slot_memory_.reset();
-    slot_memory_ = std::make_unique<SlotMemory>(*devices_.front(), map.host_bytes());
-  }
   slots_.resize(std::max<std::size_t>(slots_.size(), map.slots));
   for (unsigned i = 0; i < slots_.size(); ++i) {
     Slot& slot = slots_[i];
     slot.index = i;
-    slot.memory = i < map.slots ? slot_memory_->data() + (i * map.slot_bytes()) : nullptr;
+    if (i < map.slots && slot.memory_bytes < map.slot_bytes()) {
+      slot.pinned.reset();
+      slot.memory = map_host_memory(map.slot_bytes());
+      slot.memory_bytes = map.slot_bytes();
+    }
     slot.gds_buffers.assign(devices_.size(), nullptr);
     while (slot.queues.size() < devices_.size())
       slot.queues.push_back(devices_[slot.queues.size()]->make_queue());
@@ -198,7 +212,7 @@ Loaded Pipeline::run(const Layout& layout, const Schedule& schedule, Sink* sink,
   }
 
   SlotPool pool(schedule, std::span(slots_).first(map.slots), map.read_bytes);
-  Job job{catalog_, layout, schedule, settings_, devices_, map, files_, sink, pool, *slot_memory_};
+  Job job{catalog_, layout, schedule, settings_, devices_, map, files_, sink, pool};
   for (const auto& arena : loaded.arenas) job.arenas.push_back(arena.get());
   std::vector<Queue*> queues;
   for (const DeviceKit& kit : device_kits_) {
@@ -208,12 +222,16 @@ Loaded Pipeline::run(const Layout& layout, const Schedule& schedule, Sink* sink,
                               sums + map.tally_bytes + map.arrival_bytes});
     queues.push_back(kit.queue.get());
   }
+  const auto cpus = cpus_by_device(devices_, map.threads);
   try {
     Overseer overseer(job, std::move(queues), loaded);
     overseer.clear();
     parallel_for(
         map.threads, map.threads,
-        [&](std::size_t i, const std::stop_token& stop) { run_worker(job, i, stop); },
+        [&](std::size_t i, const std::stop_token& stop) {
+          run_on(cpus[i % cpus.size()]);
+          run_worker(job, stop);
+        },
         [&] {
           overseer.inspect_completed();
           if (on_progress) on_progress({"loading", pool.bytes_done(), schedule.bytes_to_read});

@@ -11,11 +11,13 @@
 #include "io/gds.hpp"
 #include "io/reader.hpp"
 #include "pipeline/sink.hpp"
-#include "pipeline/slot_memory.hpp"
 #include "pipeline/slot_pool.hpp"
 #include "schedule/schedule.hpp"
 
 namespace fst {
+
+/// Which reads through the page cache are copies from a mapping, rather than a Reader's.
+enum class Mapping : std::uint8_t { never, where_cached_in_huge_pages, where_cached, always };
 
 struct PipelineSettings {
   unsigned threads = 1;
@@ -23,6 +25,8 @@ struct PipelineSettings {
   unsigned slots = 1;
   std::uint64_t chunk_bytes = MiB;  ///< of one read
   Direct direct = Direct::automatic;
+  Mapping mapping = Mapping::never;
+  bool copies_past_cache = false;  ///< from a mapping
   bool checksums = true;
   bool check_finite = false;
   bool stream = false;
@@ -104,7 +108,6 @@ class Pipeline {
   PipelineSettings settings_;
   FileTable files_;
   std::vector<DeviceKit> device_kits_;
-  std::unique_ptr<SlotMemory> slot_memory_;
   std::vector<Slot> slots_;
 };
 

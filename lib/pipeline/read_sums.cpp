@@ -7,14 +7,15 @@
 
 namespace fst {
 
-void sum_what_was_read(Job& job, const Task& read, std::vector<Piece>& pieces) {
+void sum_what_was_read(Job& job, const Task& read, const std::byte* data, std::vector<Piece>& pieces) {
   Slot& slot = *read.slot;
   const Step& step = job.schedule.steps[slot.step];
+  const auto address_of = [&](std::uint64_t file_offset) { return data + (file_offset - read.begin); };
   const auto term_within = [&](std::uint64_t begin, std::uint64_t end) -> std::uint32_t {
     const std::uint64_t first = std::max(begin, read.begin);
     const std::uint64_t last = std::min(end, read.end);
     if (first >= last) return 0;
-    return crc_term({.data = job.on_host(slot, first), .row_bytes = last - first, .bytes_after = end - last});
+    return crc_term({.data = address_of(first), .row_bytes = last - first, .bytes_after = end - last});
   };
 
   if (job.sums_window(step)) std::atomic_ref(slot.window_crc) ^= term_within(step.begin, step.end);
@@ -24,8 +25,8 @@ void sum_what_was_read(Job& job, const Task& read, std::vector<Piece>& pieces) {
   std::uint32_t linear = 0;
   for (const Piece& piece : pieces) {
     const std::uint32_t output = piece.output.value_or(0);
-    Region region = region_of(job.layout.outputs[output], piece.target,
-                              job.on_host(slot, piece.source.offset), piece.source.pitch);
+    Region region = region_of(job.layout.outputs[output], piece.target, address_of(piece.source.offset),
+                              piece.source.pitch);
     const std::uint64_t bytes_after = std::exchange(region.bytes_after, 0);
     // Ranks that share bytes share their CRC.
     if (previous == nullptr || previous->source != piece.source ||

@@ -8,7 +8,8 @@
 
 namespace fst {
 
-/// Adds the terms of a finished read while its bytes are still in this thread's cache. `pieces` is scratch.
-void sum_what_was_read(Job& job, const Task& read, std::vector<Piece>& pieces);
+/// Adds the terms of a finished read while its bytes are still in this thread's cache. `data` is where its
+/// first byte lies, and `pieces` is scratch.
+void sum_what_was_read(Job& job, const Task& read, const std::byte* data, std::vector<Piece>& pieces);
 
 }  // namespace fst

@@ -56,7 +56,7 @@ void SlotPool::start_step() {
     slot.data = nullptr;
     parked_.push_back(&slot);
   } else {
-    slot.data = slot.memory + (step.begin % read_alignment);
+    slot.data = slot.memory.get() + (step.begin % read_alignment);
     slot.reads_left = divide_up(step.end - round_down(step.begin, read_alignment), read_bytes_);
     filling_ = &slot;
     unread_ = step.begin;

@@ -21,7 +21,9 @@ namespace fst {
 /// Room for one step: free, reading, parked until earlier steps are complete, or copying.
 struct Slot {
   unsigned index = 0;
-  std::byte* memory = nullptr;                 ///< on the host
+  std::shared_ptr<std::byte> memory;  ///< on the host
+  std::uint64_t memory_bytes = 0;
+  std::shared_ptr<void> pinned;                ///< from its first delivery on
   std::vector<std::unique_ptr<Queue>> queues;  ///< by device
   std::vector<std::shared_ptr<void>> gds_buffers;
 

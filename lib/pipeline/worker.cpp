@@ -2,11 +2,15 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
+#include <optional>
+#include <ranges>
 
+#include "io/mapping.hpp"
 #include "pipeline/delivery.hpp"
 #include "pipeline/read_sums.hpp"
+#include "sys/copy.hpp"
 #include "sys/fail.hpp"
-#include "sys/machine.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
@@ -14,25 +18,23 @@ namespace {
 
 class Worker {
  public:
-  explicit Worker(Job& job) : job_(job), chunks_(job.map.depth), delivery_(job) {
-    if (job.settings.gds == nullptr) reader_ = job.settings.make_reader(job.map.depth);
-  }
+  explicit Worker(Job& job) : job_(job), chunks_(job.map.depth), delivery_(job) {}
 
   void run(const std::stop_token& stop) {
     while (!stop.stop_requested()) {
       const Task task = job_.pool.next(reading_ < chunks_.size(), reading_ == 0, stop);
       switch (task.kind) {
-        case Task::Kind::read: start_read(task); continue;
-        case Task::Kind::deliver: deliver(*task.slot); break;
+        case Task::Kind::read: start_read(task); break;
+        case Task::Kind::deliver: deliver(task); break;
         case Task::Kind::retire:
           for (const auto& queue : task.slot->queues) queue->finish();
+          job_.pool.finish(task);
           break;
         case Task::Kind::none:
           if (reading_ == 0) return;
           finish_read(reader_->reap());
-          continue;
+          break;
       }
-      job_.pool.finish(task);
     }
   }
 
@@ -41,13 +43,14 @@ class Worker {
     Task task;
     std::shared_ptr<OpenFile> file;  ///< null while this entry is unused
     std::vector<Range> unread;       ///< last first
-
     bool direct = false;
   };
 
-  void deliver(Slot& slot) {
-    delivery_.deliver(slot);
-    const Step& step = job_.schedule.steps[slot.step];
+  void deliver(const Task& task) {
+    const Step& step = job_.schedule.steps[task.slot->step];
+    delivery_.deliver(*task.slot);
+    job_.pool.finish(task);
+    // Last, since it interrupts every other thread, and the slot needn't wait for that.
     if (!step.from_hold) job_.files.open(step.file)->release(step.begin, step.end);
   }
 
@@ -57,15 +60,27 @@ class Worker {
     chunk.task = task;
     chunk.file = job_.files.open(job_.schedule.steps[slot.step].file);
     const Direct wish = job_.settings.direct;
-    chunk.direct =
-        wish == Direct::on || (wish == Direct::automatic && chunk.file->looks_cold(task.begin, task.end));
+    // Where nothing tells, the page cache is the safer guess: it is never ten times slower.
+    const Cached cached = wish == Direct::on ? Cached::no : chunk.file->cached(task.begin, task.end);
+    chunk.direct = wish != Direct::off && cached == Cached::no;
     if (chunk.direct && chunk.file->direct_descriptor() < 0) give_up_direct(chunk);
     if (!chunk.direct) delivery_.aim_in_place(slot);
     choose_ranges(chunk);
+    if (takes_mapping(*chunk.file, cached)) return copy_from_mapping(chunk);
+    if (!reader_) reader_ = job_.settings.make_reader(job_.map.depth);
     go_on(chunk);
     // A direct read goes on in the background, so that the disk can be given more.
     if (chunk.direct && reader_->is_asynchronous()) return;
     while (chunk.file) finish_read(reader_->reap());
+  }
+
+  [[nodiscard]] bool takes_mapping(const OpenFile& file, Cached cached) const {
+    switch (job_.settings.mapping) {
+      case Mapping::never: return false;
+      case Mapping::where_cached_in_huge_pages: return cached == Cached::yes && file.maps_in_huge_pages();
+      case Mapping::where_cached: return cached == Cached::yes && file.has_mapping();
+      default: return true;
+    }
   }
 
   /// Without every rank, the rows of a weight that is split by columns are mostly someone else's.
@@ -85,9 +100,39 @@ class Worker {
     std::ranges::reverse(chunk.unread);
   }
 
+  void copy_from_mapping(Chunk& chunk) {
+    const Task& task = chunk.task;
+    const bool past_cache = job_.settings.copies_past_cache;
+    if (!guard_) guard_.emplace();
+    guard_->visit(*chunk.file, [&](const std::byte* file) {
+      std::uint64_t bytes = 0;
+      for (const auto& [begin, end] : std::views::reverse(chunk.unread)) {
+        std::byte* into = job_.on_host(*task.slot, begin);
+        if (past_cache) {
+          copy_past_cache(into, file + begin, end - begin);
+        } else {
+          std::memcpy(into, file + begin, end - begin);
+        }
+        bytes += end - begin;
+      }
+      job_.bytes_read += bytes;
+      sum(task,
+          past_cache ? file + task.begin : job_.on_host(*task.slot, task.begin));  // whichever is cached
+    });
+    close(chunk);
+  }
+
   void go_on(Chunk& chunk) {
     if (!chunk.unread.empty()) return submit(chunk);
-    if (job_.settings.checksums) sum_what_was_read(job_, chunk.task, pieces_);
+    sum(chunk.task, job_.on_host(*chunk.task.slot, chunk.task.begin));
+    close(chunk);
+  }
+
+  void sum(const Task& task, const std::byte* data) {
+    if (job_.settings.checksums) sum_what_was_read(job_, task, data, pieces_);
+  }
+
+  void close(Chunk& chunk) {
     chunk.file.reset();
     job_.pool.finish(chunk.task);
   }
@@ -142,19 +187,13 @@ class Worker {
   std::size_t reading_ = 0;
   std::vector<Piece> pieces_;
   Delivery delivery_;
+  // Made when first needed, since a load is often all cached or all cold.
+  std::optional<MappingGuard> guard_;
   std::unique_ptr<Reader> reader_;  // last, so that it drains before the chunks' files close
 };
 
 }  // namespace
 
-void run_worker(Job& job, unsigned index, const std::stop_token& stop) {
-  // Slots are first touched by these threads, so they land on the same node. A node with too few of this
-  // process's CPUs would cost more than remote memory does.
-  const auto near = cpus_near(job.devices[index % job.devices.size()]->info().pci_address);
-  if (2 * near.size() * job.devices.size() >= job.map.threads) run_on(near);
-  Worker worker(job);
-  job.slot_memory.prepare(index, job.map.threads, stop);
-  worker.run(stop);
-}
+void run_worker(Job& job, const std::stop_token& stop) { Worker(job).run(stop); }
 
 }  // namespace fst

@@ -154,3 +154,14 @@ def test_one_rank_skips_the_other_ranks_columns(fst, tmp_path, direct, more):
         assert fst.report(*options, env=simulated())["bytes_read"] <= len(data) // (
             4 if direct == "on" else 8
         )
+
+
+@pytest.mark.parametrize("threads", [1, 8, 9])
+@pytest.mark.parametrize("data_start", [0, 3])
+def test_cached_bytes_arrive_however_they_are_copied(fst, tmp_path, threads, data_start):
+    sizes = [(5 << 20) + 77, 13, 70_001, 6 << 20]
+    tensors = {f"t{size}": ("U8", [size], random.Random(size).randbytes(size)) for size in sizes}
+    path = write_safetensors(tmp_path / "model.safetensors", tensors, data_start=data_start)
+    options = [path, "--device", "cuda:0", "--threads", threads]
+    assert fst.tensors(*options, env=simulated()) == {0: summary(tensors)}
+    assert "mismatch" in fst.error(4, *options, env=simulated(flipped_upload=1))

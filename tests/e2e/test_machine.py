@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import BIN, DEVICE, file_bytes, summary, write_safetensors
+from harness import BIN, DEVICE, crc, file_bytes, summary, write_safetensors
 
 TENSORS = {f"w{i}": ("U8", [3 << 20], random.Random(i).randbytes(3 << 20)) for i in range(4)}
 WANTED = {0: summary(TENSORS)}
@@ -124,6 +124,15 @@ def test_a_file_truncated_during_the_load(fst, tmp_path, options):
     os.truncate(path, 1 << 20)
     output, _ = process.communicate(timeout=30)
     assert process.returncode == 1 and "truncated" in json.loads(output)["error"]
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a tmpfs at /dev/shm")
+def test_a_sparse_file_on_tmpfs_stays_sparse(fst):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        path = sparse_model(Path(folder), 16 << 20)
+        blocks = path.stat().st_blocks
+        assert fst.tensors(path, "--threads", 2)[0]["w"][2] == crc(bytes(16 << 20))
+        assert path.stat().st_blocks == blocks
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -101,6 +101,12 @@ class Trial {
     return report;
   }
 
+  void copy_from_mapping(bool past_cache) {
+    plan_->settings.direct = Direct::off;
+    plan_->settings.mapping = Mapping::always;
+    plan_->settings.copies_past_cache = past_cache;
+  }
+
   [[nodiscard]] const Schedule& schedule() const { return plan_->schedule; }
 
   ReadFaults reads;
@@ -160,7 +166,12 @@ TEST_CASE("no slot or scratch memory is reused early, whatever the order and len
     if (seed % 5 == 2) options.insert(options.end(), {{"layout", "vllm"}, {"pad-rows", "on"}});
     if (seed == 7) options.emplace_back("rank", "3");
     INFO("seed " << seed << ", conversion " << (conversion.empty() ? "none" : conversion[0].second));
-    CHECK(Trial(seed, options, seed % 3 == 2 ? 3 : 1).run(Verify::full).proof == Proof::recomputed);
+    const unsigned devices = seed % 3 == 2 ? 3 : 1;
+    CHECK(Trial(seed, options, devices).run(Verify::full).proof == Proof::recomputed);
+    Trial mapped(seed, options, devices);
+    mapped.copy_from_mapping(seed % 2 == 1);
+    CHECK(mapped.run(Verify::full).proof == Proof::recomputed);
+    CHECK(mapped.reads.reads == 0);
   }
 }
 
@@ -212,6 +223,7 @@ TEST_CASE("a bit flipped on the bus fails verification, by tensor, file and offs
                                   Choice{{"stream", "on"}}, Choice{{"quantize", "fp8"}, {"scale", "tensor"}});
   for (unsigned seed = 1; seed < 6; ++seed) {
     Trial trial(seed, options);
+    if (seed > 3) trial.copy_from_mapping(seed == 4);
     trial.faults.flipped_upload = 5L * seed;
     const std::string message = message_of(Failure::integrity, [&] { trial.run(Verify::fast); });
     for (const char* part : {"tensor 'model.", "fst-trial", "at offset"}) CHECK(contains(message, part));
