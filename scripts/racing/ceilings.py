@@ -50,13 +50,13 @@ def read_directly(descriptors: list[int], block: int, depth: int, seconds: float
     return {"block": block, "depth": depth, "gb_per_s": total / 1e9 / (time.monotonic() - started)}
 
 
-def disk(files: list[Path]) -> Record:
+def disk(files: list[Path], probes: list[Record] | None) -> Record:
     """The best of a few short probes is repeated over all the files, since a disk may allow a short burst."""
     with ExitStack() as stack:
         descriptors = [os.open(file, os.O_RDONLY | os.O_DIRECT) for file in files]
         for fd in descriptors:
             stack.callback(os.close, fd)
             os.fdatasync(fd)
-        probes = [read_directly(descriptors, *shape, PROBE_SECONDS) for shape in BLOCKS_AND_DEPTHS]
+        probes = probes or [read_directly(descriptors, *shape, PROBE_SECONDS) for shape in BLOCKS_AND_DEPTHS]
         best = max(probes, key=lambda probe: probe["gb_per_s"])
         return read_directly(descriptors, best["block"], best["depth"], float("inf")) | {"probes": probes}

@@ -1,6 +1,7 @@
 """Runs a case: prepares its files, finds each peer's best settings, and interleaves the runs."""
 
 import os
+import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -70,8 +71,9 @@ class Director:
             with self._source(case, checkpoint) as source:
                 lanes = [self._lane(case, e, source) for e in case.entrants if e.loader in self.contestants]
                 result["entrants"] = [lane.record for lane in lanes]
-                result["ceiling_gb_per_s"] = self._ceiling(case, source)
-                self._race(case, source, lanes, runs)
+                rates = self._race(case, source, lanes, runs)
+                result["ceiling_samples"] = rates
+                result["ceiling_gb_per_s"] = statistics.median(rates) if rates else None
         except (RaceError, OSError) as error:
             result["skipped"] = str(error)
             log(f"  skipped: {error}")
@@ -155,22 +157,26 @@ class Director:
             log(f"  {job.loader:<17} {reason or 'starts'}")
         return self.refusals[job.loader, job.device]
 
-    def _ceiling(self, case: Case, source: Checkpoint) -> float | None:
+    def _ceiling(self, case: Case, source: Checkpoint) -> list[float]:
+        """One measurement of the ceiling, or none. A disk keeps the pattern of reads that first won."""
         if case.ceiling is None or (case.ceiling == "host_to_device" and self.device == "cpu"):
-            return None
+            return []
         on_disk = case.ceiling == "disk"
         key = f"disk {source.folder.stat().st_dev}" if on_disk else case.ceiling
-        if key not in self.ceilings:
-            subject = source.files if on_disk else self.device
+        known = self.ceilings.get(key, {})
+        subject = (source.files, known.get("probes")) if on_disk else (self.device,)
+        if "failure" not in known:
             try:
-                self.ceilings[key] = call_forked(self.timekeeper.timeout, "ceilings", case.ceiling, subject)
+                self.ceilings[key] = call_forked(self.timekeeper.timeout, "ceilings", case.ceiling, *subject)
             except RaceError as error:
                 self.ceilings[key] = {"gb_per_s": None, "failure": str(error)}
-            log(f"  ceiling: {self.ceilings[key]}")
-        rate: float | None = self.ceilings[key]["gb_per_s"]
-        return rate
+        rate = self.ceilings[key]["gb_per_s"]
+        log(f"  {'ceiling':<17} " + (f"{rate:16.2f} GB/s" if rate else self.ceilings[key]["failure"]))
+        return [rate] if rate else []
 
-    def _race(self, case: Case, source: Checkpoint, lanes: list[Lane], runs: int) -> None:
+    def _race(self, case: Case, source: Checkpoint, lanes: list[Lane], runs: int) -> list[float]:
+        """Returns the ceiling's rates. A disk's speed drifts, so it is measured again in every round."""
+        rates = self._ceiling(case, source)
         for lane in lanes:
             if not lane.record["failure"]:
                 self._first_run(case, source, lane)
@@ -179,6 +185,7 @@ class Director:
         limit = self.drop_beyond * min(first.values(), default=1)
         lanes = [lane for lane in lanes if first.get(id(lane), 0) <= limit]
         for _ in range(runs - 1):
+            rates += self._ceiling(case, source) if case.ceiling == "disk" else []
             lanes = lanes[1:] + lanes[:1]  # so that nobody always runs first
             for lane in (lane for lane in lanes if not lane.record["failure"]):
                 outcome = self._attempt(case, source, lane, lane.record["settings"])
@@ -186,6 +193,7 @@ class Director:
                     lane.record["failure"] = outcome["failure"]
                 else:
                     lane.record["samples"].append(outcome)
+        return rates
 
     def _first_run(self, case: Case, source: Checkpoint, lane: Lane) -> None:
         """Tries each candidate once. The fastest is the first sample, which can only flatter a peer."""

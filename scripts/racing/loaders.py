@@ -97,11 +97,11 @@ def runai(job: Job) -> Load:
 
 
 def start_fstload(device: str) -> Any:
-    """Planning a load of one byte opens the GPU plug-in, and allocates nothing."""
+    """A load of one byte starts the plug-in's runtime and loads its kernels, as was done for PyTorch's."""
     header = b'{"byte":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'
     with tempfile.NamedTemporaryFile(suffix=".safetensors", buffering=0) as file:
         file.write(len(header).to_bytes(8, "little") + header + b"x")
-        import_module("fstload").load(file.name, torch.device(device), dry_run=True)
+        import_module("fstload").load(file.name, torch.device(device))
     return import_module("fstload.torch")
 
 

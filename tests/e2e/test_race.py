@@ -59,7 +59,7 @@ def raced(model):
     (peers / "fastsafetensors.py").write_text("raise ImportError('no such library here')")
     done = race(
         *(model, "--output", output, "--runs", "1", "--small-mb", "0.02", "--tmpfs", model.parent),
-        *("--cases", "warm:2,tmpfs,cold,half,tp8,rank,cast,small,process"),
+        *("--cases", "warm:2,tmpfs,cold:2,half,tp8,rank,cast,small,process"),
         *("--contestants", "fst-load,safetensors,instanttensor,fastsafetensors"),
         PYTHONPATH=str(peers),
     )
@@ -95,6 +95,14 @@ def test_the_cache_is_emptied(raced):
         pytest.skip(reason)
     assert entrants(raced, "cold")["fst-load"]["samples"][0]["cached_before"] == 0
     assert 0.4 < entrants(raced, "half")["cold half alone"]["samples"][0]["cached_before"] < 0.6
+
+
+def test_the_disk_is_measured_in_every_round(raced):
+    cold = raced[2]["cold"]
+    if cold["skipped"] or cold["ceiling_gb_per_s"] is None:
+        pytest.skip("needs a disk that allows direct reads")
+    assert len(cold["ceiling_samples"]) == 2
+    assert cold["ceiling_gb_per_s"] == pytest.approx(sum(cold["ceiling_samples"]) / 2)
 
 
 def test_settings_are_sought_once(raced):
