@@ -1,11 +1,9 @@
-"""--save: what it writes, how that loads again, and what a failure leaves behind."""
+"""--save: what it writes, what it refuses to overwrite, and how its files load again."""
 
-import itertools
 import json
 import os
 import re
 import resource
-import shutil
 import struct
 import subprocess
 from pathlib import Path
@@ -14,44 +12,9 @@ import numpy as np
 import pytest
 from harness import crc, read_safetensors, summary, write_safetensors
 from safetensors import safe_open
+from saving import CONFIG, files, hidden, limit, shard, write_model
 
 FIXTURE = Path(__file__).parent / "fixtures" / "saved-v1"
-CONFIG = {
-    "model_type": "llama",
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "num_hidden_layers": 1,
-    "vocab_size": 50,
-    "torch_dtype": "float16",
-}
-SHAPES = {
-    "model.embed_tokens.weight": (50, 64),
-    "model.layers.0.self_attn.q_proj.weight": (64, 64),
-    "model.layers.0.self_attn.k_proj.weight": (32, 64),
-    "model.layers.0.self_attn.v_proj.weight": (32, 64),
-    "model.layers.0.self_attn.o_proj.weight": (64, 64),
-    "model.layers.0.mlp.gate_proj.weight": (128, 64),
-    "model.layers.0.mlp.up_proj.weight": (128, 64),
-    "model.layers.0.mlp.down_proj.weight": (64, 128),
-    "model.norm.weight": (64,),
-}
-
-
-def write_model(folder, seed=0):
-    random = np.random.default_rng(seed)
-    tensors = {
-        "odd": ("U8", [3], b"abc"),
-        "empty": ("F32", [0, 4], b""),
-        "step": ("I64", [], bytes(range(8))),
-    }
-    for name, shape in SHAPES.items():
-        tensors[name] = ("F16", shape, random.normal(size=shape).astype(np.float16).tobytes())
-    write_safetensors(folder / "model.safetensors", tensors, data_start=3)
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    (folder / "tokenizer.json").write_text(f'{{"seed": {seed}}}')
-    return folder
 
 
 @pytest.fixture
@@ -62,23 +25,6 @@ def model(tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "place" / "out"
-
-
-def shard(rank):
-    return f"model-rank-{rank}-part-0.safetensors"
-
-
-def files(folder):
-    """The bytes of every file that isn't hidden."""
-    return {path.name: path.read_bytes() for path in folder.glob("[!.]*") if path.is_file()}
-
-
-def hidden(out):
-    return list(out.parent.rglob(".*"))
-
-
-def limit(kind, most):
-    return lambda: resource.setrlimit(kind, (most, most))
 
 
 def metadata(path):
@@ -343,112 +289,3 @@ def test_ranks_of_different_saves_do_not_mix_unnoticed(fst, model, out, differen
     assert "--force" in fst.error(2, *other)
     fst.report(*other, "--force")
     fst.error(3, out)
-
-
-def works(*command):
-    return (
-        shutil.which(command[0]) and subprocess.run(command, check=False, capture_output=True).returncode == 0
-    )
-
-
-def interrupted_saves(fst, tmp_path, fault, arguments, reset, cwd=None):
-    """Meets each call that changes the disk with `fault`, in turn, and yields each run that this stopped."""
-    if not works("strace", "-e", "trace=none", "true"):
-        pytest.skip("needs strace, and permission to trace")
-    for calls in [
-        "/^mkdir",
-        "/truncate",
-        "pwrite64",
-        "fsync",
-        "/^link",
-        "/^rename(at)?$",
-        "renameat2",
-        "/^unlink",
-    ]:
-        for nth in itertools.count(1):
-            reset()
-            log = tmp_path / "trace"
-            strace = ["strace", "-f", "-o", log, f"-etrace={calls}", f"-einject={calls}:{fault}:when={nth}"]
-            command = fst.command(*arguments, "--device", "cpu", "--io", "pread", "--threads", 1)
-            environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}  # that check can't run traced
-            done = subprocess.run(
-                [*strace, *command], check=False, capture_output=True, text=True, env=environment, cwd=cwd
-            )
-            if not re.search("INJECTED|SIGKILL", log.read_text()):
-                assert done.returncode == 0, done.stderr
-                break
-            yield done
-            if calls == "pwrite64" and nth == 8:
-                break
-
-
-@pytest.mark.parametrize(
-    ("fault", "start"),
-    [
-        ("signal=KILL", "absent"),
-        ("signal=KILL", "older save and a subfolder"),
-        ("signal=KILL", "older save in the working directory"),
-        ("error=ENOSPC", "older save and a subfolder"),
-        ("error=ENOSPC", "older save in the working directory"),
-    ],
-)
-def test_a_fault_at_any_moment_leaves_the_old_or_the_new(fst, model, tmp_path, out, fault, start):
-    template, fresh = tmp_path / "template", tmp_path / "fresh"
-    fst.report(model, "--tp", 2, "--save", fresh)
-    if start != "absent":
-        fst.report(write_model(tmp_path / "older", seed=1), "--tp", 4, "--save", template)
-        for folder in template, fresh:
-            (folder / "notes.txt").write_text("mine")
-    if "subfolder" in start:
-        write_safetensors(template / "sub" / "deep" / "mine", {})
-    old, new = files(template), files(fresh)
-
-    def reset():
-        shutil.rmtree(out.parent, ignore_errors=True)
-        if template.exists():
-            shutil.copytree(template, out)
-
-    arguments = (model, "--tp", 2, "--save", out, "--force")
-    outcomes = set()
-    cwd = out if "working" in start else None
-    for done in interrupted_saves(fst, tmp_path, fault, arguments, reset, cwd):
-        assert "subfolder" not in start or files(out / "sub" / "deep") == files(template / "sub" / "deep")
-        left = files(out)
-        outcome = "old" if left == old else "new" if left == new else "mixed"
-        assert done.returncode in (-9, 1) or (done.returncode, outcome) == (0, "new"), done.stderr
-        if outcome == "mixed":
-            assert cwd and done.returncode == -9 and shard(0) not in left
-            assert {**left, **files(out / ".fst-staging-all" / "replaced")} == old
-            assert all(data in (old.get(name), new.get(name)) for name, data in left.items())
-            fst.error(3, out, "--device", "cpu")
-        if (outcome, bool(hidden(out))) not in outcomes:
-            outcomes.add((outcome, bool(hidden(out))))
-            fst.report(*arguments, "--device", "cpu")
-            assert files(out) == new and not hidden(out)
-    assert {outcome for outcome, _ in outcomes} >= {"old", "new"}
-
-
-def test_a_file_size_limit_is_an_error_that_leaves_nothing(fst, model, out):
-    assert "too large" in fst.error(
-        1, model, "--save", out, "--device", "cpu", preexec_fn=limit(resource.RLIMIT_FSIZE, 20_000)
-    )
-    assert not os.listdir(out.parent)
-
-
-def test_a_small_mount_point_takes_one_save_and_keeps_it(fst, model, tmp_path, out):
-    out.mkdir(parents=True)
-    if not works("unshare", "-rm", "mount", "-t", "tmpfs", "none", str(out)):
-        pytest.skip("needs a mount namespace for a small tmpfs")
-    script = """
-        mount -t tmpfs -o size=160k none "$0" && "$@" || exit
-        "$@" --force --dtype f32
-        echo "exit $?"
-        cp -a "$0" "$0.copy"
-    """
-    command = fst.command(model, "--save", out, "--device", "cpu")
-    done = subprocess.run(
-        ["unshare", "-rm", "sh", "-c", script, out, *command], check=False, capture_output=True, text=True
-    )
-    assert "exit 1" in done.stdout and "free space" in done.stderr
-    fst.report(model, "--save", tmp_path / "fresh")
-    assert files(out.with_suffix(".copy")) == files(tmp_path / "fresh") and not hidden(out)

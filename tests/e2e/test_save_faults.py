@@ -1,0 +1,131 @@
+"""--save: what a kill or a full disk leaves behind."""
+
+import itertools
+import os
+import re
+import resource
+import shutil
+import subprocess
+
+import pytest
+from harness import write_safetensors
+from saving import files, hidden, limit, shard, write_model
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_model(tmp_path / "model")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "place" / "out"
+
+
+def works(*command):
+    return (
+        shutil.which(command[0]) and subprocess.run(command, check=False, capture_output=True).returncode == 0
+    )
+
+
+def interrupted_saves(fst, tmp_path, fault, arguments, reset, cwd=None):
+    """Meets each call that changes the disk with `fault`, in turn, and yields each run that this stopped."""
+    if not works("strace", "-e", "trace=none", "true"):
+        pytest.skip("needs strace, and permission to trace")
+    for calls in [
+        "/^mkdir",
+        "/truncate",
+        "pwrite64",
+        "fsync",
+        "/^link",
+        "/^rename(at)?$",
+        "renameat2",
+        "/^unlink",
+    ]:
+        for nth in itertools.count(1):
+            reset()
+            log = tmp_path / "trace"
+            strace = ["strace", "-f", "-o", log, f"-etrace={calls}", f"-einject={calls}:{fault}:when={nth}"]
+            command = fst.command(*arguments, "--device", "cpu", "--io", "pread", "--threads", 1)
+            environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}  # that check can't run traced
+            done = subprocess.run(
+                [*strace, *command], check=False, capture_output=True, text=True, env=environment, cwd=cwd
+            )
+            if not re.search("INJECTED|SIGKILL", log.read_text()):
+                assert done.returncode == 0, done.stderr
+                break
+            yield done
+            if calls == "pwrite64" and nth == 8:
+                break
+
+
+@pytest.mark.parametrize(
+    ("fault", "start"),
+    [
+        ("signal=KILL", "absent"),
+        ("signal=KILL", "older save and a subfolder"),
+        ("signal=KILL", "older save in the working directory"),
+        ("error=ENOSPC", "older save and a subfolder"),
+        ("error=ENOSPC", "older save in the working directory"),
+    ],
+)
+def test_a_fault_at_any_moment_leaves_the_old_or_the_new(fst, model, tmp_path, out, fault, start):
+    template, fresh = tmp_path / "template", tmp_path / "fresh"
+    fst.report(model, "--tp", 2, "--save", fresh)
+    if start != "absent":
+        fst.report(write_model(tmp_path / "older", seed=1), "--tp", 4, "--save", template)
+        for folder in template, fresh:
+            (folder / "notes.txt").write_text("mine")
+    if "subfolder" in start:
+        write_safetensors(template / "sub" / "deep" / "mine", {})
+    old, new = files(template), files(fresh)
+
+    def reset():
+        shutil.rmtree(out.parent, ignore_errors=True)
+        if template.exists():
+            shutil.copytree(template, out)
+
+    arguments = (model, "--tp", 2, "--save", out, "--force")
+    outcomes = set()
+    cwd = out if "working" in start else None
+    for done in interrupted_saves(fst, tmp_path, fault, arguments, reset, cwd):
+        assert "subfolder" not in start or files(out / "sub" / "deep") == files(template / "sub" / "deep")
+        left = files(out)
+        outcome = "old" if left == old else "new" if left == new else "mixed"
+        assert done.returncode in (-9, 1) or (done.returncode, outcome) == (0, "new"), done.stderr
+        if outcome == "mixed":
+            assert cwd and done.returncode == -9 and shard(0) not in left
+            assert {**left, **files(out / ".fst-staging-all" / "replaced")} == old
+            assert all(data in (old.get(name), new.get(name)) for name, data in left.items())
+            fst.error(3, out, "--device", "cpu")
+        if (outcome, bool(hidden(out))) not in outcomes:
+            outcomes.add((outcome, bool(hidden(out))))
+            fst.report(*arguments, "--device", "cpu")
+            assert files(out) == new and not hidden(out)
+    assert {outcome for outcome, _ in outcomes} >= {"old", "new"}
+
+
+def test_a_file_size_limit_is_an_error_that_leaves_nothing(fst, model, out):
+    assert "too large" in fst.error(
+        1, model, "--save", out, "--device", "cpu", preexec_fn=limit(resource.RLIMIT_FSIZE, 20_000)
+    )
+    assert not os.listdir(out.parent)
+
+
+def test_a_small_mount_point_takes_one_save_and_keeps_it(fst, model, tmp_path, out):
+    out.mkdir(parents=True)
+    if not works("unshare", "-rm", "mount", "-t", "tmpfs", "none", str(out)):
+        pytest.skip("needs a mount namespace for a small tmpfs")
+    script = """
+        mount -t tmpfs -o size=160k none "$0" && "$@" || exit
+        "$@" --force --dtype f32
+        echo "exit $?"
+        cp -a "$0" "$0.copy"
+    """
+    command = fst.command(model, "--save", out, "--device", "cpu")
+    done = subprocess.run(
+        ["unshare", "-rm", "sh", "-c", script, out, *command], check=False, capture_output=True, text=True
+    )
+    assert "exit 1" in done.stdout and "free space" in done.stderr
+    fst.report(model, "--save", tmp_path / "fresh")
+    assert files(out.with_suffix(".copy")) == files(tmp_path / "fresh") and not hidden(out)
