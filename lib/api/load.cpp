@@ -75,7 +75,7 @@ std::vector<Tensor> Loader::run(const Layout& layout, const Schedule& schedule, 
   });
   tensors = make_tensors(plan_, layout, schedule, &loaded, std::move(tensors));
   const Evidence evidence{plan_->catalog(), layout, schedule, loaded, tensors, devices_};
-  if (options.verify != Verify::off) check_arrival(evidence, report);
+  if (options.verify != Verify::off) check_arrival(evidence, arrivals_, report);
   for (std::size_t i = 0; i < report.ranks.size(); ++i)
     report.ranks[i].seconds = report.load_seconds + loaded.seconds_by_rank[i];
   report.load_seconds += clock.seconds();

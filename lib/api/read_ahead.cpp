@@ -161,8 +161,7 @@ TensorStream Plan::iterate(std::uint64_t budget_bytes) const {
       !options.check.empty() || !options.write_manifest.empty()) {
     fail(Failure::usage,
          "stream, sha256, min-gbps, save, check and write-manifest concern a whole load, so an iterator "
-         "can't take "
-         "them. Use load for those.");
+         "can't take them. Use load for those.");
   }
   return TensorStream(std::make_shared<detail::ReadAhead>(state_, budget_bytes));
 }

@@ -12,6 +12,7 @@
 #include "pipeline/pipeline.hpp"
 #include "plan/layout.hpp"
 #include "schedule/schedule.hpp"
+#include "verify/findings.hpp"
 
 namespace fst::detail {
 
@@ -64,6 +65,7 @@ class Loader {
   std::shared_ptr<const PlanState> plan_;
   std::vector<std::shared_ptr<Device>> devices_;
   std::unique_ptr<Pipeline> pipeline_;
+  Arrivals arrivals_;
 };
 
 }  // namespace fst::detail

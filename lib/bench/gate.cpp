@@ -47,8 +47,7 @@ void Gate::read_baseline(const std::string& path, const Results& planned) {
         gb_per_s <= 0) {
       fail(Failure::usage,
            "{}: a case lacks its name, cache, bytes_loaded or a positive gb_per_s. Make the baseline again "
-           "with "
-           "fst-bench --json.",
+           "with fst-bench --json.",
            printable(path));
     }
     baseline[lower(name->text)] = {gb_per_s, bytes->as_unsigned().value_or(0), lower(cache->text)};

@@ -63,8 +63,7 @@ std::string_view explain_gds_error(int error) {
     case 5027:
     case 5030:
       return "it can't identify the file's block device, as happens without udev data in containers and "
-             "virtual "
-             "machines. Mount /run/udev, or move the file to a local NVMe volume";
+             "virtual machines. Mount /run/udev, or move the file to a local NVMe volume";
     default: return "set CUFILE_LOGFILE_PATH to a file to see its own account";
   }
 }

@@ -168,12 +168,12 @@ void Pipeline::check_fit(const Schedule& schedule, const WorkspaceMap& map) cons
     }
     const std::uint64_t free = device->free_bytes();
     if (needed <= free) continue;
-    fail(Failure::system,
-         "{} does not fit on {}: it needs {} ({} bytes), and {} ({} bytes) are free. Spread it with --tp "
-         "over more "
-         "devices, shrink it with --dtype or --quantize, or check it without keeping it with --stream.",
-         printable(catalog_.label), name_of(device->info().id), format_bytes(needed), needed,
-         format_bytes(free), free);
+    fail(
+        Failure::system,
+        "{} does not fit on {}: it needs {} ({} bytes), and {} ({} bytes) are free. Spread it with --tp over "
+        "more devices, shrink it with --dtype or --quantize, or check it without keeping it with --stream.",
+        printable(catalog_.label), name_of(device->info().id), format_bytes(needed), needed,
+        format_bytes(free), free);
   }
 }
 

@@ -118,8 +118,7 @@ class Converter {
       if (item.layer->scale == nullptr) {
         fail(Failure::usage,
              "--fp8 fnuz cannot convert {}, which has no scale: relabelling E4M3 as E4M3FNUZ halves each "
-             "value, "
-             "and only doubling a weight_scale makes up for that. Use --fp8 keep, or --exclude it.",
+             "value, and only doubling a weight_scale makes up for that. Use --fp8 keep, or --exclude it.",
              quote(item.name));
       }
       item.conversion = Conversion::to_fnuz;

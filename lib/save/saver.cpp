@@ -223,8 +223,7 @@ class ShardSaver final : public Saver {
       if (loaded && *loaded != written) {
         fail(Failure::integrity,
              "tensor {} of rank {} was loaded with checksum {:08x}, but reached the disk with {:08x}. "
-             "Nothing was "
-             "saved to {}. Try again, and test the memory and the device if it recurs.",
+             "Nothing was saved to {}. Try again, and test the memory and the device if it recurs.",
              quote(output.name), output.rank, *loaded, written, printable(options_.save));
       }
       crcs.push_back(written);

@@ -61,19 +61,18 @@ void check_copies(const Evidence& evidence) {
        as_lines(findings), hardware_advice);
 }
 
-void check_stored(const Evidence& evidence, Report& report) {
+void check_stored(const Evidence& evidence, Arrivals& so_far) {
   std::vector<std::string> findings;
-  std::uint64_t checked = 0;
-  std::uint64_t unchecked = 0;
+  so_far.stored_crc_seen.resize(evidence.catalog.tensors.size());
   for (const std::uint32_t index : evidence.schedule.sources) {
     const SourceTensor& source = evidence.catalog.tensors[index];
     if (!source.stored_crc) continue;
     const auto copy = whole_copy_of(evidence.layout, evidence.schedule, source, index);
-    if (!copy && !evidence.loaded.read_on_host) {
-      ++unchecked;
-      continue;
-    }
-    ++checked;
+    const bool checkable = copy || evidence.loaded.read_on_host;
+    if (!so_far.stored_crc_seen[index])
+      ++(checkable ? so_far.stored_crcs_matched : so_far.stored_crcs_unchecked);
+    so_far.stored_crc_seen[index] = true;
+    if (!checkable) continue;
     const std::uint32_t crc = crc_finish(
         copy ? evidence.loaded.tallies[*copy].crc : evidence.loaded.read_by_source[index], source.bytes);
     if (crc == *source.stored_crc) continue;
@@ -86,11 +85,13 @@ void check_stored(const Evidence& evidence, Report& report) {
          "checksum mismatch: the files have changed since they were saved, in{}Copy or save them again.",
          as_lines(findings));
   }
-  if (checked > 0) report.checks.push_back(format_count(checked, "stored checksum") + " matched");
-  if (unchecked > 0) {
-    report.warnings.push_back(format_count(unchecked, "stored checksum") +
-                              " could not be checked: GDS converts bytes that the host never sees.");
-  }
+}
+
+/// Puts the line in place of the one that an earlier batch left.
+void state_count(std::vector<std::string>& lines, std::uint64_t stored_crcs, std::string_view ending) {
+  if (stored_crcs == 0) return;
+  std::erase_if(lines, [&](const std::string& line) { return line.ends_with(ending); });
+  lines.push_back(format_count(stored_crcs, "stored checksum").append(ending));
 }
 
 void note_quantization(const Evidence& evidence, Report& report) {
@@ -107,11 +108,15 @@ void note_quantization(const Evidence& evidence, Report& report) {
 
 }  // namespace
 
-void check_arrival(const Evidence& evidence, Report& report) {
+void check_arrival(const Evidence& evidence, Arrivals& so_far, Report& report) {
   check_steps(evidence);
   if (evidence.loaded.read_on_host) check_copies(evidence);
-  check_stored(evidence, report);
-  report.proof = evidence.loaded.had_one_copy ? Proof::checksummed : Proof::verified;
+  check_stored(evidence, so_far);
+  state_count(report.checks, so_far.stored_crcs_matched, " matched");
+  state_count(report.warnings, so_far.stored_crcs_unchecked,
+              " could not be checked: GDS converts bytes that the host never sees.");
+  so_far.had_one_copy = so_far.had_one_copy || evidence.loaded.had_one_copy;
+  report.proof = so_far.had_one_copy ? Proof::checksummed : Proof::verified;
 }
 
 void check_against_reference(const Evidence& evidence, Report& report, const OnProgress& on_progress) {
@@ -125,8 +130,8 @@ void check_against_reference(const Evidence& evidence, Report& report, const OnP
   if (!findings.empty()) {
     fail(Failure::integrity,
          "mismatch: what was loaded is not what a second reading on the CPU gives, in{}Load it again; if "
-         "this recurs, "
-         "suspect the disk or the machine's memory, and if it is always the same byte, report a bug in fst.",
+         "this recurs, suspect the disk or the machine's memory, and if it is always the same byte, report a "
+         "bug in fst.",
          as_lines(findings));
   }
   report.proof = Proof::recomputed;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "fst/options.hpp"
 #include "fst/report.hpp"
@@ -19,8 +20,17 @@ struct Evidence {
   const std::vector<std::shared_ptr<Device>>& devices;
 };
 
-/// --verify fast, and checksums stored by --save. Throws Error (integrity).
-void check_arrival(const Evidence& evidence, Report& report);
+/// What the runs of one load have shown so far. An iterator makes a run for each batch.
+struct Arrivals {
+  std::vector<bool> stored_crc_seen;  ///< by source, which two batches may share
+  std::uint64_t stored_crcs_matched = 0;
+  std::uint64_t stored_crcs_unchecked = 0;
+  bool had_one_copy = false;
+};
+
+/// --verify fast, and checksums stored by --save. Adds the run to `so_far`, and states the whole in `report`.
+/// Throws Error (integrity).
+void check_arrival(const Evidence& evidence, Arrivals& so_far, Report& report);
 
 /// --verify full. Throws Error (integrity).
 void check_against_reference(const Evidence& evidence, Report& report, const OnProgress& on_progress);

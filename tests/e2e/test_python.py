@@ -199,6 +199,18 @@ def test_several_ranks_are_never_mistaken_for_one(llama):
             door(folder, DEVICE, tp=2)
 
 
+@pytest.mark.parametrize("budget", [1, "1MiB", "1GiB"])
+def test_an_iterator_reports_on_all_its_batches(fst, llama, tmp_path, budget):
+    folder, tensors = llama
+    fst.report(folder, "--save", tmp_path / "saved")
+    weights = fstload.iterate(tmp_path / "saved", DEVICE, budget=budget, check_finite=True)
+    assert len(list(weights)) == len(tensors)
+    assert sorted(weights.report["checks"]) == [
+        f"{len(tensors)} stored checksums matched",
+        "no NaN or infinity",
+    ]
+
+
 @pytest.mark.parametrize("option", ["dry_run", "stream"])
 def test_tensors_that_are_not_resident_say_so(llama, option):
     tensor = fstload.load(llama[0], DEVICE, **{option: True})["model.norm.weight"]

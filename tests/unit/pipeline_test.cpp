@@ -96,7 +96,8 @@ class Trial {
     const Evidence evidence{plan_->catalog(), plan_->layout, plan_->schedule, loaded, tensors, devices};
     Report report{.bytes_sent = loaded.bytes_sent};
     for (const Tensor& tensor : tensors) report.bytes_loaded += tensor.bytes;
-    check_arrival(evidence, report);
+    Arrivals arrivals;
+    check_arrival(evidence, arrivals, report);
     if (verify == Verify::full) check_against_reference(evidence, report, {});
     return report;
   }
