@@ -3,7 +3,7 @@
 import json
 import random
 
-from harness import write_safetensors
+from harness import listed, write_safetensors
 
 INDEX = "model.safetensors.index.json"
 
@@ -32,8 +32,7 @@ def load(fst, *args, **kwargs):
     """What harness.summary gives for the loaded tensors, and the notes and warnings as one text."""
     report = fst.report(*args, **kwargs)
     (rank,) = report["ranks"]
-    tensors = {t["name"]: (t["dtype"], t["shape"], t["crc32"]) for t in rank["tensors"]}
-    return tensors, "\n".join(report["notes"] + report["warnings"])
+    return listed(rank), "\n".join(report["notes"] + report["warnings"])
 
 
 def assert_mentions(message, *parts):

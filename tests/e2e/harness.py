@@ -52,6 +52,11 @@ def summary(tensors):
     return {name: (dtype, list(shape), crc(data)) for name, (dtype, shape, data) in tensors.items()}
 
 
+def listed(rank):
+    """{name: (dtype, shape, crc32)} of one rank of a report."""
+    return {t["name"]: (t["dtype"], t["shape"], t["crc32"]) for t in rank["tensors"]}
+
+
 class Fst:
     def command(self, *args):
         args = [str(arg) for arg in args]
@@ -71,10 +76,7 @@ class Fst:
 
     def tensors(self, *args, **kwargs):
         """{rank: {name: (dtype, shape, crc32)}} of a run that must succeed."""
-        return {
-            rank["rank"]: {t["name"]: (t["dtype"], t["shape"], t["crc32"]) for t in rank["tensors"]}
-            for rank in self.report(*args, **kwargs)["ranks"]
-        }
+        return {rank["rank"]: listed(rank) for rank in self.report(*args, **kwargs)["ranks"]}
 
     def error(self, exit_code, *args, **kwargs):
         """The message of a run that must fail with this code."""

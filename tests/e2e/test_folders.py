@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from checkpoints import INDEX, assert_mentions, load, resaved, weights, write_json, write_sharded
-from harness import BIN, summary, write_safetensors
+from harness import BIN, listed, summary, write_safetensors
 
 ABC = weights("a", "b", "c")
 OTHER = weights("a", "b", "c", seed=1)
@@ -284,9 +284,7 @@ def test_read_only_files_of_another_user():
             )
             return json.loads(done.stdout)
 
-        assert {
-            t["name"]: (t["dtype"], t["shape"], t["crc32"]) for t in run()["ranks"][0]["tensors"]
-        } == summary(ABC)
+        assert listed(run()["ranks"][0]) == summary(ABC)
         shards[1].chmod(0o400)
         refusal = run()
         assert refusal["exit_code"] == 3

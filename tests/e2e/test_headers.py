@@ -12,7 +12,7 @@ import zipfile
 import pytest
 import safetensors
 from checkpoints import assert_mentions, load, weights, write_sharded
-from harness import crc, file_bytes, summary, write_safetensors
+from harness import crc, file_bytes, listed, summary, write_safetensors
 
 BITS = {
     name: bits
@@ -128,10 +128,7 @@ def our_tensors(fst, path, content):
     assert done.returncode in (0, 3), (content, done.stderr)
     if done.returncode == 3:
         return None
-    return {
-        t["name"]: (t["dtype"], t["shape"], t["crc32"])
-        for t in json.loads(done.stdout)["ranks"][0]["tensors"]
-    }
+    return listed(json.loads(done.stdout)["ranks"][0])
 
 
 @pytest.mark.parametrize("case", ACCEPTED)

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import BIN, DEVICE, crc, file_bytes, summary, write_safetensors
+from harness import BIN, DEVICE, crc, file_bytes, listed, summary, write_safetensors
 
 TENSORS = {f"w{i}": ("U8", [3 << 20], random.Random(i).randbytes(3 << 20)) for i in range(4)}
 WANTED = {0: summary(TENSORS)}
@@ -87,7 +87,7 @@ def test_o_direct_refused(fst, model, when):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     report = fst.report(model, "--io", "pread", env=fault(when))
     assert report["bytes_read_direct"] == 0
-    assert [t["crc32"] for t in report["ranks"][0]["tensors"]] == [t[2] for t in WANTED[0].values()]
+    assert listed(report["ranks"][0]) == WANTED[0]
 
 
 def test_a_read_error(fst, model):
@@ -113,7 +113,7 @@ def test_an_ordinary_user_with_8_mib_of_memlock():
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_MEMLOCK, (8 << 20, 8 << 20)),
         )
     report = json.loads(output)
-    assert [t["crc32"] for t in report["ranks"][0]["tensors"]] == [t[2] for t in WANTED[0].values()]
+    assert listed(report["ranks"][0]) == WANTED[0]
     assert report["bytes_read_direct"] < 9 << 20
 
 

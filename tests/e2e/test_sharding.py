@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 import sharding_oracle as oracle
+from harness import listed
 from sharding_oracle import FAMILIES, MOE_FAMILIES, SCALED
 
 TP_SIZES = (1, 2, 4, 8)
@@ -26,8 +27,7 @@ def check(fst, folder, model, tp, *options, ep=False, vllm=False, pad=False):
     assert [rank["rank"] for rank in report["ranks"]] == list(range(tp))
     for rank in report["ranks"]:
         expected = oracle.rank_tensors(model, tp, rank["rank"], ep, vllm)
-        got = {t["name"]: (t["dtype"], t["shape"], t["crc32"]) for t in rank["tensors"]}
-        assert got == oracle.checksums(expected), f"rank {rank['rank']} of {tp} with {options}"
+        assert listed(rank) == oracle.checksums(expected), f"rank {rank['rank']} of {tp} with {options}"
         strides = {t["name"]: t["row_stride"] for t in rank["tensors"] if t.get("row_stride")}
         assert strides == (oracle.row_strides(expected) if pad else {})
     return report
