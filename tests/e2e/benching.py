@@ -7,7 +7,7 @@ import subprocess
 import time
 
 import pytest
-from harness import BIN, DEVICE, Fst, write_safetensors
+from harness import BIN, Fst, write_safetensors
 
 SIMULATION = BIN.parent / "simulation"
 SIMULATED = {"LD_LIBRARY_PATH": str(SIMULATION)}
@@ -18,17 +18,7 @@ LAYER_BYTES = 2 * 2 * 512 * 512
 
 
 class Bench(Fst):
-    def __init__(self, *launcher):
-        self.launcher = [str(word) for word in launcher]
-
-    def command(self, *args):
-        args = [str(arg) for arg in args]
-        return [
-            *self.launcher,
-            str(BIN / "fst-bench"),
-            *([] if "--device" in args else ["--device", DEVICE]),
-            *args,
-        ]
+    program = BIN / "fst-bench"
 
     def report(self, *args, exit_code=0, **kwargs):
         done = self.run("--json", *args, **kwargs)

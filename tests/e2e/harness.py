@@ -5,6 +5,7 @@ FST_BIN is the folder of the commands, and FST_TEST_DEVICE the device that loads
 
 import json
 import os
+import shutil
 import struct
 import subprocess
 import zlib
@@ -14,6 +15,7 @@ from safetensors import deserialize
 
 BIN = Path(os.environ.get("FST_BIN", Path(__file__).parents[2] / "build" / "bin")).absolute()
 DEVICE = os.environ.get("FST_TEST_DEVICE", "cpu")
+NOBODY = 65534
 
 
 def crc(data):
@@ -57,16 +59,35 @@ def listed(rank):
     return {t["name"]: (t["dtype"], t["shape"], t["crc32"]) for t in rank["tensors"]}
 
 
+def copy_library(folder):
+    """Copies libfst without its plug-ins, and gives the environment in which a command takes that copy."""
+    for library in (BIN.parent / "lib").glob("libfst.so.?"):
+        shutil.copy(library, folder)
+    return {"LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")}
+
+
 class Fst:
+    program = BIN / "fst-load"
+
+    def __init__(self, *launcher):
+        self.launcher, self.device, self.env, self.user = launcher, DEVICE, {}, {}
+
+    @classmethod
+    def as_nobody(cls, folder):
+        """Runs as another user on the CPU, from a copy in `folder`: others may not reach the build."""
+        folder.chmod(0o755)
+        runner = cls()
+        runner.program, runner.env = shutil.copy(cls.program, folder), copy_library(folder)
+        runner.device, runner.user = "cpu", {"user": NOBODY, "group": NOBODY, "extra_groups": []}
+        return runner
+
     def command(self, *args):
-        args = [str(arg) for arg in args]
-        return [str(BIN / "fst-load"), *([] if "--device" in args else ["--device", DEVICE]), *args]
+        device = [] if "--device" in args else ["--device", self.device]
+        return [str(word) for word in (*self.launcher, self.program, *device, *args)]
 
     def run(self, *args, env=None, **kwargs):
-        environment = {**os.environ, **(env or {})}
-        return subprocess.run(
-            self.command(*args), capture_output=True, text=True, timeout=300, env=environment, **kwargs
-        )
+        kwargs |= self.user | {"env": os.environ | self.env | (env or {})}
+        return subprocess.run(self.command(*args), capture_output=True, text=True, timeout=300, **kwargs)
 
     def report(self, *args, **kwargs):
         """The JSON of a run that must succeed."""

@@ -8,7 +8,6 @@ import os
 import pty
 import re
 import resource
-import shutil
 import signal
 import statistics
 import subprocess
@@ -22,7 +21,7 @@ from xml.etree import ElementTree
 
 import pytest
 from benching import LAYER_BYTES, QUICK, SIMULATED, Bench, needs_simulation, on_disk, write_llama
-from harness import BIN
+from harness import NOBODY
 
 bench = Bench()
 FIXTURE = Path(__file__).parents[1] / "data" / "bench-v1.json"
@@ -104,23 +103,10 @@ def test_a_checkpoint_that_another_process_maps_is_not_called_cold(model):
 def test_cold_needs_no_root_but_is_unknown_for_a_file_of_someone_else():
     with tempfile.TemporaryDirectory(dir=on_disk("/var/tmp")) as name:
         folder = write_llama(Path(name))
-        folder.chmod(0o755)
-        for path in [BIN / "fst-bench", *(BIN.parent / "lib").glob("libfst.so.?")]:
-            shutil.copy(path, folder)
-        command = [
-            folder / "fst-bench",
-            folder,
-            "--json",
-            "--device",
-            "cpu",
-            *map(str, QUICK),
-            "--cache",
-            "cold",
-        ]
-        for owner, state in [(0, "unknown"), (65534, "cold")]:
+        nobody = Bench.as_nobody(folder)
+        for owner, state in [(0, "unknown"), (NOBODY, "cold")]:
             os.chown(folder / "model.safetensors", owner, 0)
-            output = subprocess.check_output(command, user=65534, env={"LD_LIBRARY_PATH": name})
-            assert json.loads(output)["cases"][0]["cache"] == state
+            assert nobody.report(folder, *QUICK, "--cache", "cold")["cases"][0]["cache"] == state
 
 
 @pytest.mark.parametrize("family", ["dense", "moe", "mla-fp8"])

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 from benching import LAYER_BYTES, QUICK, SIMULATED, Bench, needs_simulation, on_disk, write_llama
-from harness import BIN
+from harness import BIN, copy_library
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 MPIRUN += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
@@ -77,9 +77,7 @@ def test_an_interrupted_job_removes_its_checkpoint(tmp_path):
 
 
 def test_without_the_plugin_only_a_launched_job_is_refused(tmp_path):
-    for library in (BIN.parent / "lib").glob("libfst.so.?"):
-        shutil.copy(library, tmp_path)
-    bare = {"LD_LIBRARY_PATH": str(tmp_path)}
+    bare = copy_library(tmp_path)
     options = [write_llama(tmp_path / "model"), "--device", "cpu", *QUICK]
     assert Bench().report(*options, env=bare)["status"] == "ok"
     launched = bare | {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}

@@ -1,16 +1,14 @@
 """Which files of a folder are loaded, and what is said about the others."""
 
-import json
 import os
 import resource
-import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 from checkpoints import INDEX, assert_mentions, load, resaved, weights, write_json, write_sharded
-from harness import BIN, listed, summary, write_safetensors
+from harness import Fst, summary, write_safetensors
+from saving import limit
 
 ABC = weights("a", "b", "c")
 OTHER = weights("a", "b", "c", seed=1)
@@ -254,7 +252,7 @@ def test_paths_that_are_no_files(fst, tmp_path):
 def test_2000_shards_with_256_descriptors(fst, tmp_path):
     tensors = weights(*map(str, range(2000)))
     write_sharded(tmp_path, tensors)
-    limited = load(fst, tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)))
+    limited = load(fst, tmp_path, preexec_fn=limit(resource.RLIMIT_NOFILE, 256))
     assert limited[0] == summary(tensors)
 
 
@@ -263,29 +261,9 @@ def test_read_only_files_of_another_user():
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         shards = write_sharded(root / "model", ABC)
-        command = shutil.copy(BIN / "fst-load", root)  # the build may be where others can't go
-        for library in (BIN.parent / "lib").glob("libfst.so.*"):
-            shutil.copy(library, root)
+        nobody = Fst.as_nobody(root)
         for path in [root, *root.rglob("*")]:
             path.chmod(0o555)
-
-        def run():
-            arguments = [command, "--device", "cpu", "--json", "--list", "model"]
-            env = {"LD_LIBRARY_PATH": f"{root}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
-            done = subprocess.run(
-                arguments,
-                cwd=root,
-                env=env,
-                user=65534,
-                group=65534,
-                extra_groups=[],
-                capture_output=True,
-                timeout=300,
-            )
-            return json.loads(done.stdout)
-
-        assert listed(run()["ranks"][0]) == summary(ABC)
+        assert load(nobody, "model", cwd=root)[0] == summary(ABC)
         shards[1].chmod(0o400)
-        refusal = run()
-        assert refusal["exit_code"] == 3
-        assert_mentions(refusal["error"], shards[1].name, "Permission denied")
+        assert_mentions(nobody.error(3, "model", cwd=root), shards[1].name, "Permission denied")

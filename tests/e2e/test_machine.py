@@ -5,7 +5,6 @@ import json
 import os
 import random
 import resource
-import shutil
 import signal
 import struct
 import subprocess
@@ -14,7 +13,8 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import BIN, DEVICE, crc, file_bytes, listed, summary, write_safetensors
+from harness import BIN, DEVICE, Fst, crc, file_bytes, listed, summary, write_safetensors
+from saving import limit
 
 TENSORS = {f"w{i}": ("U8", [3 << 20], random.Random(i).randbytes(3 << 20)) for i in range(4)}
 WANTED = {0: summary(TENSORS)}
@@ -99,20 +99,13 @@ def test_a_read_error(fst, model):
 def test_an_ordinary_user_with_8_mib_of_memlock():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        folder.chmod(0o755)
-        shutil.copy(BIN / "fst-load", folder)
-        shutil.copy(BIN.parent / "lib/libfst.so.0", folder)
         path = write_safetensors(folder / "model.safetensors", TENSORS)
         with path.open("rb") as file:  # someone else's file, half cold: mincore lies about it
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 6 << 20, 0, os.POSIX_FADV_DONTNEED)
-        output = subprocess.check_output(
-            [folder / "fst-load", path, "--json", "--list", "--device", "cpu", "--threads", "8"],
-            user=65534,
-            env={"LD_LIBRARY_PATH": name},
-            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_MEMLOCK, (8 << 20, 8 << 20)),
+        report = Fst.as_nobody(folder).report(
+            path, "--threads", 8, preexec_fn=limit(resource.RLIMIT_MEMLOCK, 8 << 20)
         )
-    report = json.loads(output)
     assert listed(report["ranks"][0]) == WANTED[0]
     assert report["bytes_read_direct"] < 9 << 20
 
@@ -150,10 +143,8 @@ def test_a_model_that_will_not_fit_is_refused(fst, tmp_path):
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU runtime reserves more address space than this allows")
 def test_a_failed_allocation(fst, tmp_path):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_AS, (512 << 20, 512 << 20))
-
-    assert "cannot allocate" in fst.error(1, sparse_model(tmp_path, 1 << 30), preexec_fn=limit)
+    path = sparse_model(tmp_path, 1 << 30)
+    assert "cannot allocate" in fst.error(1, path, preexec_fn=limit(resource.RLIMIT_AS, 512 << 20))
 
 
 def test_a_closed_or_full_stdout(fst, model):
