@@ -9,10 +9,6 @@ import time
 import pytest
 from harness import BIN, Fst, write_safetensors
 
-SIMULATION = BIN.parent / "simulation"
-SIMULATED = {"LD_LIBRARY_PATH": str(SIMULATION)}
-needs_simulation = pytest.mark.skipif(not SIMULATION.exists(), reason="needs the build tree's simulated GPUs")
-
 QUICK = ["--runs", 1, "--warmup", 0, "--no-mmap", "--cache", "warm"]
 LAYER_BYTES = 2 * 2 * 512 * 512
 

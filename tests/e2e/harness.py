@@ -11,11 +11,23 @@ import subprocess
 import zlib
 from pathlib import Path
 
+import pytest
 from safetensors import deserialize
 
 BIN = Path(os.environ.get("FST_BIN", Path(__file__).parents[2] / "build" / "bin")).absolute()
 DEVICE = os.environ.get("FST_TEST_DEVICE", "cpu")
 NOBODY = 65534
+
+SIMULATION = BIN.parent / "simulation"
+needs_simulation = pytest.mark.skipif(
+    not SIMULATION.exists(), reason="needs the build tree's simulated GPUs and faults"
+)
+
+
+def simulated(**settings):
+    """The environment in which a command sees simulated GPUs, with these FST_SIMULATED_ settings."""
+    environment = {f"FST_SIMULATED_{name.upper()}": str(value) for name, value in settings.items()}
+    return {"LD_LIBRARY_PATH": str(SIMULATION), **environment}
 
 
 def crc(data):

@@ -20,8 +20,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from benching import LAYER_BYTES, QUICK, SIMULATED, Bench, needs_simulation, on_disk, write_llama
-from harness import NOBODY
+from benching import LAYER_BYTES, QUICK, Bench, on_disk, write_llama
+from harness import NOBODY, needs_simulation, simulated
 
 bench = Bench()
 FIXTURE = Path(__file__).parents[1] / "data" / "bench-v1.json"
@@ -275,13 +275,12 @@ def test_exports_agree_and_keep_a_strange_name_text(tmp_path):
 @needs_simulation
 def test_gpus_have_a_bus_and_a_damaged_run_ends_the_benchmark(model):
     options = [model, *QUICK, "--device", "cuda:all", "--tp"]
-    report = bench.report(*options, "1,2", "--io", "pread,gds", env=SIMULATED)
+    report = bench.report(*options, "1,2", "--io", "pread,gds", env=simulated())
     buses = [c for c in report["checkpoints"][0]["ceilings"] if c["resource"] == "bus"]
     assert [bus["devices"] for bus in buses] == [1, 2] and all(bus["gb_per_s"] for bus in buses)
     assert [rank["device"] for rank in report["cases"][2]["ranks"]] == ["cuda:0", "cuda:1"]
     assert all(case["verified"] and case["peak_device_bytes"] > 2 * LAYER_BYTES for case in report["cases"])
-    damage = SIMULATED | {"FST_SIMULATED_FLIPPED_UPLOAD": "3"}
-    assert "mismatch" in bench.error(4, *options, 1, "--runs", 5, env=damage)
+    assert "mismatch" in bench.error(4, *options, 1, "--runs", 5, env=simulated(flipped_upload=3))
 
 
 def test_the_progress_bar_fits_a_narrow_terminal(model):

@@ -6,8 +6,8 @@ import signal
 import subprocess
 
 import pytest
-from benching import LAYER_BYTES, QUICK, SIMULATED, Bench, needs_simulation, on_disk, write_llama
-from harness import BIN, copy_library
+from benching import LAYER_BYTES, QUICK, Bench, on_disk, write_llama
+from harness import BIN, SIMULATION, copy_library, needs_simulation
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 MPIRUN += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
@@ -58,7 +58,7 @@ def test_too_few_processes_are_refused_once(tmp_path):
 @needs_simulation
 def test_a_rank_that_fails_midway_ends_the_job_with_its_cause(tmp_path):
     options = [write_llama(tmp_path), "--device", "cuda", "--json", *QUICK, "--runs", 5]
-    shutil.copytree(SIMULATED["LD_LIBRARY_PATH"], libraries := tmp_path / "lib")
+    shutil.copytree(SIMULATION, libraries := tmp_path / "lib")
     shutil.copy(BIN.parent / "lib" / "fst" / "libfst_mpi.so", libraries / "fst")
     healthy = Bench("-n", 1, "env", f"LD_LIBRARY_PATH={libraries}")
     faulty = Bench(*healthy.launcher, "FST_SIMULATED_FLIPPED_UPLOAD=3")

@@ -5,21 +5,15 @@ import os
 import random
 
 import pytest
-from harness import BIN, file_bytes, summary, write_safetensors
+from harness import file_bytes, needs_simulation, simulated, summary, write_safetensors
 
-SIMULATION = BIN.parent / "simulation"
-pytestmark = pytest.mark.skipif(not SIMULATION.exists(), reason="needs the build tree's simulated GPUs")
+pytestmark = needs_simulation
 
 SHAPES = {"self_attn.q_proj": [256, 256], "self_attn.o_proj": [256, 256], "mlp.down_proj": [256, 1024]}
 TENSORS = {
     f"model.layers.0.{name}.weight": ("BF16", shape, random.Random(name).randbytes(2 * shape[0] * shape[1]))
     for name, shape in SHAPES.items()
 }
-
-
-def simulated(**settings):
-    environment = {f"FST_SIMULATED_{name.upper()}": str(value) for name, value in settings.items()}
-    return {"LD_LIBRARY_PATH": str(SIMULATION), **environment}
 
 
 @pytest.fixture

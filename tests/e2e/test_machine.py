@@ -13,7 +13,17 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import BIN, DEVICE, Fst, crc, file_bytes, listed, summary, write_safetensors
+from harness import (
+    DEVICE,
+    SIMULATION,
+    Fst,
+    crc,
+    file_bytes,
+    listed,
+    needs_simulation,
+    summary,
+    write_safetensors,
+)
 from saving import limit
 
 TENSORS = {f"w{i}": ("U8", [3 << 20], random.Random(i).randbytes(3 << 20)) for i in range(4)}
@@ -52,10 +62,7 @@ def forbid(system_call):
 
 
 def fault(name):
-    library = BIN.parent / "simulation/libfst_faults.so"
-    if not library.exists():
-        pytest.skip("needs the build tree's fault injector")
-    return {"LD_PRELOAD": str(library), "FST_FAULT": name}
+    return {"LD_PRELOAD": str(SIMULATION / "libfst_faults.so"), "FST_FAULT": name}
 
 
 def start_long_load(fst, path, *options):
@@ -79,6 +86,7 @@ def test_io_uring_denied_by_seccomp(fst, model, system_call):
     assert "not permitted" in fst.error(5, model, "--io", "uring", preexec_fn=forbid(system_call))
 
 
+@needs_simulation
 @pytest.mark.parametrize("when", ["direct-open", "direct-read"])
 def test_o_direct_refused(fst, model, when):
     assert "refuses direct reads" in fst.error(5, model, "--io", "pread", "--direct", "on", env=fault(when))
@@ -90,6 +98,7 @@ def test_o_direct_refused(fst, model, when):
     assert listed(report["ranks"][0]) == WANTED[0]
 
 
+@needs_simulation
 def test_a_read_error(fst, model):
     message = fst.error(1, model, "--io", "pread", env=fault("read-error"))
     assert str(model) in message and "Input/output error" in message
