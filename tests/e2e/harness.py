@@ -4,6 +4,7 @@ FST_BIN is the folder of the commands, and FST_TEST_DEVICE the device that loads
 """
 
 import json
+import math
 import os
 import shutil
 import struct
@@ -17,6 +18,18 @@ from safetensors import deserialize
 BIN = Path(os.environ.get("FST_BIN", Path(__file__).parents[2] / "build" / "bin")).absolute()
 DEVICE = os.environ.get("FST_TEST_DEVICE", "cpu")
 NOBODY = 65534
+BITS = {
+    name: bits
+    for bits, names in {
+        4: "F4",
+        6: "F6_E2M3 F6_E3M2",
+        8: "BOOL U8 I8 F8_E5M2 F8_E4M3 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ",
+        16: "I16 U16 F16 BF16",
+        32: "I32 U32 F32",
+        64: "C64 F64 I64 U64",
+    }.items()
+    for name in names.split()
+}
 
 SIMULATION = BIN.parent / "simulation"
 needs_simulation = pytest.mark.skipif(
@@ -50,6 +63,23 @@ def write_safetensors(path, tensors, metadata=None, data_start=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(file_bytes(text, b"".join(t[2] for t in tensors.values())))
     return path
+
+
+def write_sparse(path, tensors):
+    """Writes {name: (dtype, shape)} with a hole for the data, which reads as zeros and takes no space."""
+    header, end = {}, 0
+    for name, (dtype, shape) in tensors.items():
+        begin, end = end, end + math.prod(shape) * BITS[dtype] // 8
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
+    os.truncate(path, path.write_bytes(file_bytes(json.dumps(header))) + end)
+    return path
+
+
+def evict(path, offset=0):
+    """Drops the file from the page cache, from `offset` on."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), offset, 0, os.POSIX_FADV_DONTNEED)
 
 
 def read_safetensors(*paths):

@@ -1,11 +1,10 @@
 """Several GPUs, launchers, device faults and GDS, through the real command on simulated GPUs."""
 
 import json
-import os
 import random
 
 import pytest
-from harness import file_bytes, needs_simulation, simulated, summary, write_safetensors
+from harness import needs_simulation, simulated, summary, write_safetensors, write_sparse
 
 pytestmark = needs_simulation
 
@@ -76,19 +75,12 @@ def test_device_memory_that_runs_out(fst, model):
 
 
 def test_a_gigabyte_of_scales_takes_turns_in_bounded_memory(fst, tmp_path):
-    header, end = {}, 0
-    for layer in range(128):
-        for leaf, dtype, shape, size in (
-            ("weight", "I8", [8192, 8192], 64 << 20),
-            ("weight_scale", "F32", [8192, 256], 8 << 20),
-        ):
-            header[f"{layer}.{leaf}"] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
-            end += size
-    path = tmp_path / "sparse.safetensors"
-    os.truncate(path, path.write_bytes(file_bytes(json.dumps(header))) + end)
+    layer = {"weight": ("I8", [8192, 8192]), "weight_scale": ("F32", [8192, 256])}  # 64 and 8 MiB
+    tensors = {f"{i}.{leaf}": tensor for i in range(128) for leaf, tensor in layer.items()}
+    path = write_sparse(tmp_path / "sparse.safetensors", tensors)
     for where in (["cuda"], ["cpu", "--stream"]):
         report = fst.report(path, "--dequantize", "--dry-run", "--device", *where, env=simulated())
-        assert report["staging_device_bytes"] <= 256 << 20 and report["bytes_read"] == end
+        assert report["staging_device_bytes"] <= 256 << 20 and report["bytes_read"] == 128 * (72 << 20)
 
 
 @pytest.mark.parametrize(("architecture", "dtype"), [("gfx942", "F8_E4M3FNUZ"), ("gfx950", "F8_E4M3")])

@@ -11,12 +11,17 @@ import zlib
 from pathlib import Path
 
 import pytest
-from harness import BIN, DEVICE, crc, file_bytes, read_safetensors, summary, write_safetensors
-
-BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
-BITS |= dict.fromkeys(["BOOL", "U8", "I8", "F8_E5M2", "F8_E4M3", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"], 8)
-BITS |= dict.fromkeys(["I16", "U16", "F16", "BF16"], 16) | dict.fromkeys(["I32", "U32", "F32"], 32)
-BITS |= dict.fromkeys(["C64", "F64", "I64", "U64"], 64)
+from harness import (
+    BIN,
+    BITS,
+    DEVICE,
+    crc,
+    evict,
+    read_safetensors,
+    summary,
+    write_safetensors,
+    write_sparse,
+)
 
 
 def random_tensors(rng, prefix=""):
@@ -26,12 +31,6 @@ def random_tensors(rng, prefix=""):
         for i, shape in enumerate(shapes + [[], [rng.randrange(30_000)]] * (bits >= 8)):
             tensors[f"{prefix}{dtype}.{i}"] = (dtype, shape, rng.randbytes(math.prod(shape) * bits // 8))
     return tensors
-
-
-def evict(path, offset=0):
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), offset, 0, os.POSIX_FADV_DONTNEED)
 
 
 @pytest.fixture
@@ -69,12 +68,11 @@ def test_files_written_by_other_programs(fst):
 
 def test_a_tensor_past_4_gib(fst, tmp_path):
     size = (4 << 30) + 4099
-    entries = {"big": ([size], [0, size]), "after": ([4], [size, size + 4])}
-    header = json.dumps({n: {"dtype": "U8", "shape": s, "data_offsets": o} for n, (s, o) in entries.items()})
-    path = tmp_path / "sparse.safetensors"
-    with path.open("wb") as file:
-        file.write(file_bytes(header, b"head"))
-        file.seek(size - 8, os.SEEK_CUR)
+    path = write_sparse(tmp_path / "sparse.safetensors", {"big": ("U8", [size]), "after": ("U8", [4])})
+    with path.open("r+b") as file:
+        file.seek(-size - 4, os.SEEK_END)
+        file.write(b"head")
+        file.seek(-8, os.SEEK_END)
         file.write(b"tailnext")
     wanted, zeros = zlib.crc32(b"head"), bytes(1 << 24)
     for _ in range(256):

@@ -18,11 +18,12 @@ from harness import (
     SIMULATION,
     Fst,
     crc,
-    file_bytes,
+    evict,
     listed,
     needs_simulation,
     summary,
     write_safetensors,
+    write_sparse,
 )
 from saving import limit
 
@@ -37,11 +38,7 @@ def model(tmp_path):
 
 
 def sparse_model(folder, size):
-    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
-    path = folder / "sparse.safetensors"
-    path.write_bytes(file_bytes(header))
-    os.truncate(path, 8 + len(header) + size)
-    return path
+    return write_sparse(folder / "sparse.safetensors", {"w": ("U8", [size])})
 
 
 def forbid(system_call):
@@ -90,9 +87,7 @@ def test_io_uring_denied_by_seccomp(fst, model, system_call):
 @pytest.mark.parametrize("when", ["direct-open", "direct-read"])
 def test_o_direct_refused(fst, model, when):
     assert "refuses direct reads" in fst.error(5, model, "--io", "pread", "--direct", "on", env=fault(when))
-    with model.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    evict(model)
     report = fst.report(model, "--io", "pread", env=fault(when))
     assert report["bytes_read_direct"] == 0
     assert listed(report["ranks"][0]) == WANTED[0]
@@ -109,9 +104,7 @@ def test_an_ordinary_user_with_8_mib_of_memlock():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         path = write_safetensors(folder / "model.safetensors", TENSORS)
-        with path.open("rb") as file:  # someone else's file, half cold: mincore lies about it
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 6 << 20, 0, os.POSIX_FADV_DONTNEED)
+        evict(path, 6 << 20)  # someone else's file, half cold: mincore lies about it
         report = Fst.as_nobody(folder).report(
             path, "--threads", 8, preexec_fn=limit(resource.RLIMIT_MEMLOCK, 8 << 20)
         )
