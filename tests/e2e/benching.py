@@ -31,14 +31,14 @@ class Bench(Fst):
         return process
 
 
-def write_llama(folder, layers=2):
+def write_llama(folder):
     tensors = {
         f"model.layers.{layer}.self_attn.{name}.weight": (
             "BF16",
             [512, 512],
             random.Random(layer).randbytes(1 << 19),
         )
-        for layer in range(layers)
+        for layer in range(2)
         for name in ("q_proj", "o_proj")
     }
     write_safetensors(folder / "model.safetensors", tensors)

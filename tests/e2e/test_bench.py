@@ -121,7 +121,7 @@ def test_synthetic_sizes_are_swept_and_removed(tmp_path, family):
 
 
 @pytest.mark.parametrize(("family", "number"), [("dense", signal.SIGINT), ("mla-fp8", signal.SIGTERM)])
-def test_synthetic_data_is_valid_incompressible_and_removed_on_a_signal(fst, tmp_path, family, number):
+def test_synthetic_data_is_valid_incompressible_and_removed_on_a_signal(tmp_path, family, number):
     import safetensors
 
     process = bench.start_endless(tmp_path, "--synthetic", family)

@@ -219,7 +219,7 @@ def test_tensors_that_are_not_resident_say_so(llama, option):
         torch.from_dlpack(tensor)
 
 
-def test_errors_are_typed_and_carry_the_commands_message(fst, llama, tmp_path):
+def test_errors_are_typed_and_carry_the_commands_message(fst, tmp_path):
     nan = write_safetensors(tmp_path / "nan.safetensors", {"w": ("F32", [1], b"\xff" * 4)})
     cut = tmp_path / "cut.safetensors"
     cut.write_bytes(nan.read_bytes()[:-1])

@@ -88,7 +88,7 @@ def quantize(weight, target, dims):
     return (ratio.nan_to_num(0).round() if dtype == torch.int8 else ratio).to(dtype), scale
 
 
-def llama(hidden, intermediate, heads, kv_heads, seed=0):
+def llama(hidden, intermediate, heads, kv_heads):
     """The config and BF16 tensors of a one-layer model, whose rows differ in magnitude."""
     config = {
         "model_type": "llama",
@@ -111,7 +111,7 @@ def llama(hidden, intermediate, heads, kv_heads, seed=0):
         "model.layers.0.mlp.down_proj": (hidden, intermediate),
         "lm_head": (128, hidden),
     }
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     tensors = {
         f"{name}.weight": torch.randn(shape) * torch.rand(shape[0], 1) for name, shape in shapes.items()
     }
