@@ -5,6 +5,7 @@ FST_BIN is the folder of the commands, and FST_TEST_DEVICE the device that loads
 
 import json
 import math
+import mmap
 import os
 import shutil
 import struct
@@ -80,6 +81,15 @@ def evict(path, offset=0):
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), offset, 0, os.POSIX_FADV_DONTNEED)
+
+
+def has_direct_reads(path):
+    """Asks the file system itself, so that no fault of the code under test can pass for a no."""
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", 0) as file, mmap.mmap(-1, 4096) as page:
+            return file.readinto(page) > 0
+    except OSError:
+        return False
 
 
 def read_safetensors(*paths):

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import BIN, write_safetensors
+from harness import BIN, has_direct_reads, write_safetensors
 
 RACE = Path(__file__).parents[2] / "scripts" / "race.py"
 SHAPES = {
@@ -97,11 +97,11 @@ def test_the_cache_is_emptied(raced):
     assert 0.4 < entrants(raced, "half")["cold half alone"]["samples"][0]["cached_before"] < 0.6
 
 
-def test_the_disk_is_measured_in_every_round(raced):
+def test_the_disk_is_measured_in_every_round(raced, model):
     cold = raced[2]["cold"]
-    if cold["skipped"] or cold["ceiling_gb_per_s"] is None:
+    if cold["skipped"] or not has_direct_reads(model / "part-0.safetensors"):
         pytest.skip("needs a disk that allows direct reads")
-    assert len(cold["ceiling_samples"]) == 2
+    assert len(cold["ceiling_samples"]) == 2, raced[0].stderr
     assert cold["ceiling_gb_per_s"] == pytest.approx(sum(cold["ceiling_samples"]) / 2)
 
 
