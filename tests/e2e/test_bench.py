@@ -72,12 +72,15 @@ def test_every_cold_run_reaches_the_disk_and_other_files_stay_cached(model):
     neighbour = on_disk(model) / "neighbour.bin"
     neighbour.write_bytes(bytes(LAYER_BYTES))
     os.sync()
-    runs = 160  # so that they read far more than the storage ceiling does
-    read = disk_bytes(lambda: bench.report(model, *QUICK, "--cache", "cold", "--io", "mmap", "--runs", runs))
-    if read == 0:
+    cold = [model, *QUICK, "--cache", "cold", "--io", "mmap", "--runs"]
+    one = disk_bytes(lambda: bench.report(*cold, 1))
+    if one == 0:
         pytest.skip("this file system does not count its reads")
-    assert read >= runs * 2 * LAYER_BYTES
     assert disk_bytes(lambda: subprocess.run(["cat", neighbour], capture_output=True)) < LAYER_BYTES
+    # Measuring the storage ceiling reads up to about 500 MB, and not equally much each time. Subtracting a
+    # benchmark of one run takes that out, and the margin of a quarter covers the difference.
+    runs = 1000
+    assert disk_bytes(lambda: bench.report(*cold, 1 + runs)) - one >= 0.75 * runs * 2 * LAYER_BYTES
 
 
 def test_a_checkpoint_in_memory_is_not_called_cold():
