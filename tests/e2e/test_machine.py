@@ -19,6 +19,7 @@ from harness import (
     Fst,
     crc,
     evict,
+    has_direct_reads,
     listed,
     needs_simulation,
     summary,
@@ -56,6 +57,19 @@ def forbid(system_call):
         assert libc.prctl(set_seccomp, filter_mode, struct.pack("HP", 4, ctypes.addressof(code))) == 0
 
     return install
+
+
+def tells_cold_pages(folder):
+    """Whether pages can be evicted here, and a read that must not wait then says so."""
+    path = write_safetensors(folder / "probe", TENSORS)
+    evict(path)
+    with path.open("rb") as file:
+        try:
+            for offset in range(1 << 20, 12 << 20, 1 << 20):  # several, as a fast disk can answer in time
+                os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False
 
 
 def fault(name):
@@ -101,15 +115,18 @@ def test_a_read_error(fst, model):
 
 @pytest.mark.skipif(os.geteuid() != 0 or DEVICE != "cpu", reason="becomes another user, on the CPU")
 def test_an_ordinary_user_with_8_mib_of_memlock():
+    tensors = {f"w{i}": ("U8", [16 << 20], random.Random(i).randbytes(16 << 20)) for i in range(4)}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        path = write_safetensors(folder / "model.safetensors", TENSORS)
-        evict(path, 6 << 20)  # someone else's file, half cold: mincore lies about it
+        path = write_safetensors(folder / "model.safetensors", tensors)
+        can_bypass = has_direct_reads(path) and tells_cold_pages(folder)
+        evict(path, 32 << 20)  # someone else's file, half cold: mincore lies about it
         report = Fst.as_nobody(folder).report(
             path, "--threads", 8, preexec_fn=limit(resource.RLIMIT_MEMLOCK, 8 << 20)
         )
-    assert listed(report["ranks"][0]) == WANTED[0]
-    assert report["bytes_read_direct"] < 9 << 20
+    assert listed(report["ranks"][0]) == summary(tensors)
+    # Trial reads tell which chunks are cold, and now and then a fast disk makes one look cached.
+    assert (8 << 20 if can_bypass else 0) <= report["bytes_read_direct"] < 40 << 20
 
 
 @pytest.mark.parametrize("options", ["--io auto", "--io auto --direct off", "--io pread", "--io mmap"])
