@@ -127,8 +127,12 @@ def test_a_pattern_that_matches_nothing_is_not_passed_over(fst, tmp_path, mode):
     assert "--include 'norm' matches no tensor" in fst.error(2, path, "--include", "norm", *mode)
     [warning] = fst.report(path, "--include", "*norm*", "--include", "typo", *mode)["warnings"]
     assert "--include 'typo' matches" in warning
-    [warning] = fst.report(path, "--exclude", "norm")["warnings"]
-    assert "--exclude 'norm' matches" in warning
+    warnings = fst.report(path, "--exclude", "norm", *mode)["warnings"]
+    if "vllm" in mode:  # there, a pattern may have matched a fused name that the file doesn't have
+        assert warnings == []
+    else:
+        [warning] = warnings
+        assert "--exclude 'norm' matches" in warning
 
 
 def test_a_load_on_the_cpu_speaks_of_no_gpu(fst, tmp_path):
