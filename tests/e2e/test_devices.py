@@ -69,6 +69,13 @@ def test_a_flipped_bit_exits_4_with_its_tensor_file_and_offset(fst, model):
     assert "down_proj" in message and f"model.safetensors at offset {middle}\n" in message
 
 
+def test_a_wrong_conversion_kernel_is_caught_by_full_verification(fst, model):
+    options = [model, "--device", "cuda", "--dtype", "f16", "--verify", "full"]
+    assert fst.report(*options, env=simulated())["proof"] == "recomputed"
+    message = fst.error(4, *options, env=simulated(flipped_kernel=1))
+    assert "second reading" in message and any(name in message for name in TENSORS)
+
+
 def test_device_memory_that_runs_out(fst, model):
     assert "(999 bytes) are free" in fst.error(1, model, "--device", "cuda", env=simulated(free_bytes=999))
     assert "out of memory" in fst.error(1, model, "--device", "cuda", env=simulated(failed_allocation=2))
