@@ -70,25 +70,22 @@ void resolve_fp8(detail::PlanState& plan) {
     return device.architecture.starts_with("gfx94");
   };
   const bool fnuz = std::ranges::all_of(plan.devices, computes_in_fnuz) && !plan.options.dequantize;
-  plan.options.fp8 = fnuz && !plan.options.quantize ? Fp8::fnuz : Fp8::keep;
+  plan.options.fp8 = fnuz ? Fp8::fnuz : Fp8::keep;
   if (fnuz && plan.options.quantize == DType::f8_e4m3) plan.options.quantize = DType::f8_e4m3fnuz;
   plan.report.notes.emplace_back(fnuz ? "--fp8 auto chose fnuz, which gfx94x computes with."
                                       : "--fp8 auto keeps FP8 as it is: only gfx94x needs fnuz.");
 }
 
 QuantizationReport summarize_quantization(const Catalog& catalog, const Layout& layout) {
-  QuantizationReport summary;
+  QuantizationReport summary{.tensors = layout.quantized_weights};
   for (const Output& output : layout.outputs) {
-    bool quantized = false;
     for (const Part& part : layout.parts_of(output)) {
       const auto elements = static_cast<std::int64_t>(part.rows * part.cols);
       if (part.conversion == Conversion::make_scale)
         summary.bytes_saved -= elements * std::int64_t{sizeof(float)};
       if (part.conversion != Conversion::quantize) continue;
       summary.bytes_saved += elements * ((bits_of(catalog.tensors[part.source].dtype) / 8) - 1);
-      quantized = true;
     }
-    summary.tensors += quantized ? 1 : 0;
   }
   return summary;
 }

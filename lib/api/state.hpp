@@ -59,8 +59,6 @@ class Loader {
   std::vector<Tensor> run(const Layout& layout, const Schedule& schedule, Sink* sink, Report& report,
                           const OnProgress& on_progress);
 
-  [[nodiscard]] const std::vector<std::shared_ptr<Device>>& devices() const { return devices_; }
-
  private:
   std::shared_ptr<const PlanState> plan_;
   std::vector<std::shared_ptr<Device>> devices_;

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "checkpoint/header.hpp"
 #include "sys/fail.hpp"
 #include "sys/file.hpp"
 #include "sys/json_writer.hpp"
@@ -82,23 +83,18 @@ std::vector<std::span<const Weight>> cut_into_shards(std::span<const Weight> wei
 /// Writes the header, and adds the pieces of data that must follow it.
 void start_shard(const std::string& path, std::size_t shard, std::span<const Weight> weights,
                  std::vector<Piece>& pieces) {
-  JsonWriter json(0);
-  json.begin_object().key("__metadata__").begin_object().field("format", "pt").end();
+  std::vector<HeaderEntry> entries;
   std::uint64_t end = 0;
   for (const Weight& weight : weights) {
-    json.key(weight.name).begin_object().field("dtype", name_of(weight.dtype)).field("shape", weight.shape);
-    json.field("data_offsets", std::array{end, end + weight.bytes()}).end();
+    entries.push_back({weight.name, weight.dtype, weight.shape});
     end += weight.bytes();
   }
-  std::string header(trim(json.finish()));
-  header.resize(round_up(header.size(), 8), ' ');
-  const std::uint64_t length = header.size();
-  std::uint64_t offset = sizeof length + length;
+  const std::string header = encode_header(entries, {}, sizeof(std::uint64_t));
+  std::uint64_t offset = header.size();
 
   const File file = File::open_for_writing(path);
   fallocate(file.descriptor(), 0, 0, static_cast<off_t>(offset + end));  // only against fragmentation
-  file.write(0, std::as_bytes(std::span(&length, 1)));
-  file.write(sizeof length, std::as_bytes(std::span(header)));
+  file.write(0, std::as_bytes(std::span(header)));
   for (const Weight& weight : weights) {
     for (std::uint64_t at = 0; at < weight.bytes(); at += piece_bytes) {
       pieces.push_back({shard, offset + at, std::min(piece_bytes, weight.bytes() - at), weight.dtype});

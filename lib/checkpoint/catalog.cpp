@@ -60,8 +60,8 @@ std::vector<Header> read_headers(const FileSet& set, const Options& options, Cat
   if (!faults.empty()) refuse_missing_files(set);
   if (faults.size() == 1) throw Error(Failure::checkpoint, faults[0]);
   if (faults.size() > 1) {
-    fail(Failure::checkpoint, "{} of {} files cannot be loaded:\n  {}", faults.size(), headers.size(),
-         join(faults, "\n  ", 20));
+    fail(Failure::checkpoint, "{} of {} files cannot be loaded:{}", faults.size(), headers.size(),
+         list_lines(faults, 20));
   }
   if (filter) filter->finish(catalog.notes);
   return headers;
@@ -71,6 +71,7 @@ void add_to_catalog(std::vector<Header>& headers, const std::string& prefix, Cat
   std::size_t count = 0;
   for (const Header& header : headers) count += header.tensors.size();
   for (Header& header : headers) {
+    if (!catalog.stamp) catalog.stamp = stamp_of(header);
     for (SourceTensor& tensor : header.tensors) {
       tensor.file = catalog.files.size();
       if (!prefix.empty()) tensor.name.insert(0, prefix);
@@ -119,6 +120,14 @@ Catalog open_catalog(const std::vector<std::string>& paths, const Options& optio
   const bool known_unique = catalog.files.size() == 1 || (sets.size() == 1 && sets[0].index);
   if (!known_unique) refuse_repeated_names(catalog);
   return catalog;
+}
+
+bool has_fnuz_cache_scales(const Catalog& catalog) {
+  if (catalog.stamp) return catalog.stamp->fnuz_cache_scales;
+  const auto holds = [&](DType type) {
+    return std::ranges::count(catalog.tensors, type, &SourceTensor::dtype) > 0;
+  };
+  return holds(DType::f8_e4m3fnuz) && !holds(DType::f8_e4m3);  // whoever converted the weights did these too
 }
 
 }  // namespace fst

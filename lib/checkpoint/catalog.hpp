@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/stamp.hpp"
 #include "fst/options.hpp"
 #include "sys/file.hpp"
 #include "sys/json.hpp"
@@ -36,6 +37,7 @@ struct Catalog {
   std::vector<SourceTensor> tensors;  ///< by file, then offset; a name is unique within a rank
   unsigned saved_tp = 0;              ///< not 0 if the files are already split into ranks
   std::optional<unsigned> only_rank;  ///< if of those ranks only one was opened
+  std::optional<Stamp> stamp;         ///< of the first file that --save wrote
   bool adapter = false;               ///< a PEFT adapter, whose names only look like the base model's
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
@@ -44,6 +46,9 @@ struct Catalog {
 /// Finds and parses the checkpoint. Of the options it uses variant, allow_trailing_bytes and, for saved
 /// ranks, rank and tp: with a rank, or a launcher's, it opens that rank alone.
 Catalog open_catalog(const std::vector<std::string>& paths, const Options& options);
+
+/// Whether the KV cache's scales have been doubled for FNUZ already.
+bool has_fnuz_cache_scales(const Catalog& catalog);
 
 /// The model's config.json (or Mistral's params.json); a null value if there is none.
 Json read_model_config(const Catalog& catalog);

@@ -143,7 +143,7 @@ std::vector<FileSet> discover_files(const std::vector<std::string>& paths, const
   for (const std::string& given : paths) {
     if (given.empty())
       fail(Failure::usage, "a checkpoint's path is empty. Check the variable that it came from.");
-    if (!seen.insert(std::filesystem::path(given).lexically_normal()).second) continue;
+    if (!seen.insert((std::filesystem::path(given) / "").lexically_normal()).second) continue;
     const std::string path = find_snapshot(given, catalog.notes).value_or(given);
     const bool whole_folder = is_folder(path);
     if (catalog.folder.empty()) catalog.folder = whole_folder ? path : folder_of(path);

@@ -1,5 +1,7 @@
 #include "checkpoint/file_name.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <vector>
@@ -70,6 +72,10 @@ std::optional<ShardNumber> shard_number_in(std::string_view name) {
   if (!number || !total) return std::nullopt;
   return ShardNumber{std::string(name.substr(0, first)), std::string(name.substr(middle)), middle - first,
                      *number, *total};
+}
+
+std::string file_name_of(RankPart place) {
+  return fmt::format("model-rank-{}-part-{}.safetensors", place.rank, place.part);
 }
 
 std::optional<RankPart> rank_part_in(std::string_view name) {

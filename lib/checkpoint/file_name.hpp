@@ -43,5 +43,6 @@ std::optional<WeightsName> classify_name(const std::string& name, std::string_vi
 
 std::optional<ShardNumber> shard_number_in(std::string_view name);
 std::optional<RankPart> rank_part_in(std::string_view name);
+std::string file_name_of(RankPart place);
 
 }  // namespace fst

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <cstring>
 #include <span>
 #include <utility>
 
@@ -10,6 +11,7 @@
 #include "checkpoint/impostor.hpp"
 #include "checkpoint/name_table.hpp"
 #include "sys/fail.hpp"
+#include "sys/json_writer.hpp"
 #include "sys/numbers.hpp"
 #include "sys/text.hpp"
 
@@ -154,6 +156,26 @@ Header parse_header(std::string start, std::uint64_t file_bytes, const std::stri
   check_file_size(header, check_tiling(header), allow_trailing_bytes);
   for (SourceTensor& tensor : header.tensors) tensor.offset += header.file.data_offset;
   return header;
+}
+
+std::string encode_header(std::span<const HeaderEntry> tensors, std::span<const MetadataEntry> metadata,
+                          std::uint64_t alignment) {
+  JsonWriter json(0);
+  json.begin_object().key("__metadata__").begin_object().field("format", "pt");
+  for (const auto& [name, value] : metadata) json.field(name, value);
+  json.end();
+  std::uint64_t end = 0;
+  for (const auto& [name, dtype, shape] : tensors) {
+    const std::uint64_t begin = std::exchange(end, end + bytes_of(dtype, element_count(shape)));
+    json.key(name).begin_object().field("dtype", name_of(dtype)).field("shape", shape);
+    json.key("data_offsets").begin_array().value(begin).value(end).end().end();
+  }
+  std::string bytes = std::string(header_length_bytes, '\0') + json.finish();
+  bytes.pop_back();  // the format pads with spaces, not with a newline
+  bytes.resize(round_up(bytes.size(), alignment), ' ');
+  const std::uint64_t length = bytes.size() - header_length_bytes;
+  std::memcpy(bytes.data(), &length, sizeof length);
+  return bytes;
 }
 
 Header read_header(const std::string& path, bool allow_trailing_bytes) {

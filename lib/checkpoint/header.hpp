@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,6 +31,16 @@ struct Header {
 /// Throws Error (checkpoint).
 Header parse_header(std::string start, std::uint64_t file_bytes, const std::string& path,
                     bool allow_trailing_bytes);
+
+struct HeaderEntry {
+  std::string_view name;
+  DType dtype = DType::u8;
+  std::span<const std::uint64_t> shape;
+};
+
+/// All that precedes the data of a file that holds these tensors in this order, padded to `alignment`.
+std::string encode_header(std::span<const HeaderEntry> tensors, std::span<const MetadataEntry> metadata,
+                          std::uint64_t alignment);
 
 /// Reads the header and no more, so that a cold file stays cold.
 Header read_header(const std::string& path, bool allow_trailing_bytes);

@@ -1,5 +1,6 @@
 #include "checkpoint/index_filter.hpp"
 
+#include "checkpoint/listing.hpp"
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
 
@@ -47,9 +48,9 @@ void IndexFilter::finish(std::vector<std::string>& notes) const {
   }
   if (!absent.empty()) {
     fail(Failure::checkpoint,
-         "{} lists {} missing from the files:\n  {}\nThe index and the files may be of different revisions: "
+         "{} lists {} missing from the files:{}\nThe index and the files may be of different revisions: "
          "download both again.",
-         where_, format_count(absent.size(), "tensor"), join(absent, "\n  ", 20));
+         where_, format_count(absent.size(), "tensor"), list_lines(absent, 20));
   }
 
   Outcome all;

@@ -21,10 +21,15 @@ inline std::string list_names(std::vector<std::string> names) {
   return join(names, ", ", most);
 }
 
-/// An indented line for each of these printable items.
+/// An indented line for each of the first of these printable items.
+inline std::string list_lines(std::span<const std::string> items, std::size_t most) {
+  return "\n  " + join(items, "\n  ", most);
+}
+
+/// The same for missing files. The search for them stops just past the limit, so the rest can't be counted.
 inline std::string list_lines(std::span<const std::string> items) {
   const auto shown = items.first(std::min(items.size(), most_missing_shown));
-  return "\n  " + join(shown, "\n  ") + (shown.size() < items.size() ? "\n  and more" : "");
+  return list_lines(shown, shown.size()) + (shown.size() < items.size() ? "\n  and more" : "");
 }
 
 }  // namespace fst

@@ -5,10 +5,8 @@
 #include <set>
 #include <utility>
 
-#include "checkpoint/crc_text.hpp"
 #include "checkpoint/file_name.hpp"
 #include "checkpoint/listing.hpp"
-#include "checkpoint/name_table.hpp"
 #include "checkpoint/paths.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
@@ -16,57 +14,6 @@
 
 namespace fst {
 namespace {
-
-constexpr std::uint64_t saved_format_version = 1;
-
-/// What --save records of a file's place in its checkpoint.
-struct Stamp {
-  unsigned tp = 0;
-  RankPart place;
-  unsigned parts = 0;
-  std::string set;
-  std::string rank_digest;
-};
-
-[[noreturn]] void refuse_stamp(const Header& header, std::string_view cause) {
-  fail(Failure::checkpoint, "{}: {}. Save the ranks again from the original checkpoint.",
-       printable(header.file.path), cause);
-}
-
-const std::string* metadata_value(const Header& header, std::string_view name) {
-  const auto found = std::find_if(header.metadata.rbegin(), header.metadata.rend(),
-                                  [&](const MetadataEntry& entry) { return entry.name == name; });
-  return found == header.metadata.rend() ? nullptr : &found->value;
-}
-
-std::optional<Stamp> stamp_of(const Header& header) {
-  if (metadata_value(header, "fst.version") == nullptr) return std::nullopt;
-  const auto text = [&](std::string_view name) {
-    const std::string* value = metadata_value(header, name);
-    if (value == nullptr || value->empty()) refuse_stamp(header, fmt::format("its metadata has no {}", name));
-    return *value;
-  };
-  const auto number = [&](std::string_view name, std::uint64_t least, std::uint64_t most = INT32_MAX) {
-    const std::optional<std::uint64_t> value = parse_unsigned(text(name));
-    if (!value || *value < least || *value > most) {
-      refuse_stamp(header,
-                   fmt::format("its metadata has {} for {}, which is not possible", quote(text(name)), name));
-    }
-    return static_cast<unsigned>(*value);
-  };
-  if (const unsigned version = number("fst.version", 1); version > saved_format_version) {
-    fail(Failure::checkpoint,
-         "{} was saved in format version {}, newer than the {} that this fst reads. Upgrade fst.",
-         printable(header.file.path), version, saved_format_version);
-  }
-  const unsigned tp = number("fst.tp", 1);
-  const unsigned parts = number("fst.parts", 1);
-  return Stamp{tp,
-               {number("fst.rank", 0, tp - 1), number("fst.part", 0, parts - 1)},
-               parts,
-               text("fst.set"),
-               text("fst.rank_digest")};
-}
 
 RankPart place_of(const std::string& path) { return rank_part_in(file_name_of(path)).value_or(RankPart()); }
 
@@ -84,20 +31,13 @@ bool same_save(const std::optional<Stamp>& one, const std::optional<Stamp>& othe
          (!same_rank || (one->rank_digest == other->rank_digest && one->parts == other->parts));
 }
 
-/// Nothing if the file is damaged, which is for the process that loads it to report.
-std::optional<std::optional<Stamp>> peek_stamp(const std::string& path) {
-  try {
-    return stamp_of(read_header(path, true));
-  } catch (const Error&) {
-    return std::nullopt;
-  }
-}
-
 /// The rank that was asked for or, where a launcher started a process for each rank, this process's.
 std::optional<unsigned> own_rank(const std::string& any_file, const Options& options) {
   const std::optional<Launcher> launcher = find_launcher();
-  if (options.rank || !launcher) return options.rank;
+  if (!launcher && (!options.rank || options.tp <= 1)) return options.rank;
   const std::optional<Stamp> stamp = peek_stamp(any_file).value_or(std::nullopt);
+  if (stamp && stamp->is_unsplit()) return std::nullopt;  // every rank is cut from the same files
+  if (options.rank) return options.rank;
   const unsigned tp = stamp ? stamp->tp : options.tp;
   return tp > 1 && tp == launcher->world_size ? std::optional(launcher->rank) : std::nullopt;
 }
@@ -129,7 +69,7 @@ void check_complete(const std::map<unsigned, PartsFound>& found, unsigned first_
     }
     for (unsigned part = 0; part < parts->second.expected && missing.size() <= most_missing_shown; ++part) {
       if (parts->second.present.contains(part)) continue;
-      missing.push_back(fmt::format("model-rank-{}-part-{}.safetensors", rank, part));
+      missing.push_back(file_name_of(RankPart{rank, part}));
     }
   }
   if (missing.empty()) return;
@@ -140,19 +80,6 @@ void check_complete(const std::map<unsigned, PartsFound>& found, unsigned first_
 }
 
 }  // namespace
-
-void apply_stored_checksums(Header& header) {
-  if (!stamp_of(header)) return;
-  NameTable table(header.metadata);
-  for (std::size_t i = 0; i < header.metadata.size(); ++i) table.put(i);
-  std::string key;
-  for (SourceTensor& tensor : header.tensors) {
-    const std::optional<std::size_t> entry = table.find(key.assign("fst.crc32.").append(tensor.name));
-    if (entry) tensor.stored_crc = parse_crc(header.metadata[*entry].value);
-    if (!tensor.stored_crc)
-      refuse_stamp(header, fmt::format("tensor {} has no valid stored checksum", quote(tensor.name)));
-  }
-}
 
 SavedRanks::SavedRanks(std::vector<std::string> paths, const Options& options)
     : given_tp_(options.tp), rank_(own_rank(paths[0], options)) {
@@ -215,6 +142,7 @@ void SavedRanks::check(std::vector<Header>& headers, Catalog& catalog) const {
          printable(catalog.folder), format_count(catalog.saved_tp, "rank"), *rank_, catalog.saved_tp - 1);
   }
   check_complete(found, rank_.value_or(0), rank_ ? *rank_ + 1 : catalog.saved_tp, catalog);
+  if (previous && previous->is_unsplit()) catalog.saved_tp = 0;
 }
 
 }  // namespace fst

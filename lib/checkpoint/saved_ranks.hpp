@@ -9,9 +9,6 @@
 
 namespace fst {
 
-/// Gives the tensors of a file that --save wrote their stored checksums. Leaves any other file alone.
-void apply_stored_checksums(Header& header);
-
 /// Files named model-rank-R-part-P.safetensors.
 class SavedRanks {
  public:

@@ -40,13 +40,9 @@ class Converter {
     if (options_.dequantize) block_ = job.model.block();
     if (options_.dequantize) symmetric_ = job.model.symmetric();
     if (options_.quantize) vocabulary_ = job.model.vocabulary();
-    const auto any_weight = [&](DType type) {
-      return std::ranges::any_of(job.layers.all(),
-                                 [&](const Layer& layer) { return weight_is(layer, type); });
-    };
-    // A checkpoint that is FNUZ already has had its cache's scales doubled.
-    double_cache_scales_ =
-        options_.fp8 == Fp8::fnuz && (any_weight(DType::f8_e4m3) || !any_weight(DType::f8_e4m3fnuz));
+    if (options_.quantize)
+      job.layout.unquantized_layers = {"lm_head"};  // a layer even where it is tied and not stored
+    double_cache_scales_ = options_.fp8 == Fp8::fnuz && !has_fnuz_cache_scales(job.catalog);
   }
 
   void add(std::uint32_t index) {
@@ -68,9 +64,13 @@ class Converter {
       item.dtype = *options_.dtype;
     }
     job_.items.push_back(item);
+    constexpr std::string_view leaf = ".weight";
+    if (options_.quantize && item.shape.size() == 2 && item.name.ends_with(leaf))
+      job_.layout.unquantized_layers.insert(item.name.substr(0, item.name.size() - leaf.size()));
   }
 
   void finish() const {
+    for (const Item& item : job_.items) job_.layout.conversions.insert(item.conversion);
     auto& warnings = job_.layout.warnings;
     if (options_.quantize && !job_.layout.quantized_to) {
       warnings.emplace_back(
@@ -149,6 +149,8 @@ class Converter {
     item.grid = new_grid(layer, options_.scale);
     job_.items.push_back(item);
     job_.layout.quantized_to = item.dtype;
+    ++job_.layout.quantized_weights;
+    if (item.name == "lm_head.weight") job_.layout.unquantized_layers.erase("lm_head");
 
     std::span<std::uint64_t> shape = job_.keep(item.shape);
     shape.end()[-2] /= item.grid.block_rows;

@@ -159,7 +159,7 @@ class Emitter {
               .grid = item.grid};
     if (item.transposed) return copy_transposed(item, part, range, to);
     const bool keeps_rows = to.padded || item.conversion >= Conversion::dequantize;
-    const std::uint64_t row = item.shape.empty() ? 1 : item.shape.back();
+    const std::uint64_t row = last_dimension(item.shape);
     const bool along_rows = item.axis != no_axis && item.axis == std::ssize(item.shape) - 1;
     if (!keeps_rows || along_rows) {
       part.source_cols = source.extent * source.inner;

@@ -11,6 +11,8 @@
 
 namespace fst::plan {
 
+/// The order matters: weights, then ordinary parameters up to `factor`, then what quantisation adds, of which
+/// those up to `zero_point` follow the weight's shape.
 enum class Role : std::uint8_t {
   weight,   ///< also any tensor whose name says nothing else
   packed,   ///< a weight with several values an element, [out, in]

@@ -24,6 +24,12 @@ std::span<std::uint64_t> Job::keep(Shape shape) const {
   return {copy, shape.size()};
 }
 
+void Job::leave_out(std::string_view name) const {
+  if (options.check.empty()) return;
+  layout.left_out.emplace(name);
+  if (options.quantize) layout.left_out.insert(std::string(name) + "_scale");
+}
+
 std::uint64_t Job::numbered_experts() const {
   const std::uint64_t seen = layers.numbered_experts();
   return seen == 0 ? 0 : std::max(seen, model.experts().value_or(0));
@@ -53,9 +59,14 @@ void check_options(const Catalog& catalog, const Options& options) {
             "--quantize fp8 makes OCP FP8, which --fp8 fnuz contradicts. Use --quantize fp8-fnuz.");
   refuse_if(options.scale != Scale::channel && !options.quantize,
             "--scale chooses the scales that --quantize makes. Add --quantize, or leave --scale out.");
-  refuse_if(options.quantize && catalog.saved_tp > 1,
-            "--quantize takes scales from whole weights, and this folder holds ranks' slices. Quantise the "
-            "original checkpoint.");
+  const bool sliced = catalog.saved_tp > 1 || (catalog.stamp && catalog.stamp->tp > 1);
+  refuse_if(shards(catalog, options) && catalog.stamp && !catalog.stamp->is_unsplit(),
+            "--tp cuts whole tensors under their own names, and this file is of ranks that are already split "
+            "or fused. Name their folder, or split the original checkpoint.");
+  refuse_if(
+      options.quantize && sliced,
+      "--quantize takes scales from whole weights, and this checkpoint holds ranks' slices. Quantise the "
+      "original checkpoint.");
   if (catalog.saved_tp != 0 && options.tp != 0 && options.tp != catalog.saved_tp) {
     fail(Failure::usage,
          "{} is already split for TP {}, so it cannot be loaded with --tp {}. Leave --tp out, or split the "
@@ -154,9 +165,7 @@ void report_idle_conversions(const Options& options, Layout& layout) {
   const auto note_unless = [&](bool used, std::string_view option, std::string_view lack) {
     if (!used) layout.notes.push_back(fmt::format("{} changes nothing, as {}.", option, lack));
   };
-  const auto does = [&](Conversion conversion) {
-    return std::ranges::find(layout.parts, conversion, &Part::conversion) != layout.parts.end();
-  };
+  const auto does = [&](Conversion conversion) { return layout.conversions.contains(conversion); };
   if (options.dequantize)
     note_unless(does(Conversion::dequantize), "--dequantize", "no FP8 or INT8 weight with a scale is loaded");
   if (options.fp8 == Fp8::fnuz && !options.quantize)
@@ -171,7 +180,7 @@ void report_idle_conversions(const Options& options, Layout& layout) {
 
 /// A mistyped pattern must not pass for a check of the tensors that it was meant to choose.
 void report_unmatched_patterns(const Catalog& catalog, const Options& options, Layout& layout) {
-  const bool fused = fuses(catalog, options);
+  const bool fused = layout.fused;
   const auto unmatched = [&](const std::vector<std::string>& patterns) {
     std::vector<std::string> quoted;
     for (const std::string& pattern : patterns) {
@@ -206,6 +215,7 @@ std::vector<bool> choose(const Job& job) {
   for (const SourceTensor& tensor : job.catalog.tensors) {
     const bool wanted = job.catalog.saved_tp == 0 || job.options.rank.value_or(tensor.rank) == tensor.rank;
     chosen.push_back(wanted && is_selected(job.options, tensor.name));
+    if (wanted && !chosen.back()) job.leave_out(tensor.name);
   }
   return chosen;
 }
@@ -224,9 +234,19 @@ void keep_names(Job& job) {
 }  // namespace
 }  // namespace plan
 
+std::string label_of(const Layout& layout, std::string_view name, unsigned rank) {
+  return quote(name) + (layout.tp > 1 || rank > 0 ? fmt::format(" of rank {}", rank) : "");
+}
+
+bool is_left_out(const Layout& layout, const Options& options, const std::string& name) {
+  if (layout.left_out.contains(name)) return true;
+  // The checkpoint lacks it. If it is fused, --include may have meant it by names that are now unknown.
+  return layout.fused ? matches_any(options.exclude, name) : !is_selected(options, name);
+}
+
 bool layout_needs_config(const Catalog& catalog, const Options& options) {
   return plan::shards(catalog, options) || plan::fuses(catalog, options) || options.dequantize ||
-         options.quantize;
+         options.quantize || options.pad_rows;
 }
 
 Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_rules,
@@ -237,11 +257,12 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
   choose_ranks(catalog, options, layout);
   RuleSet rules;
   const std::string digest = user_rules.is(Json::Type::null) ? "" : rules.add(user_rules, options.rules);
-  layout.settings = settings_of(options, layout.tp, digest);
+  const bool needs_rules = layout_needs_config(catalog, options);
+  layout.settings = settings_of(options, layout.tp, needs_rules ? digest : "");
+  layout.fused = fuses(catalog, options);
   if (catalog.saved_tp != 0 && (options.layout == Naming::vllm || options.ep)) {
     layout.notes.emplace_back("Saved ranks load as they were saved: --layout and --ep change nothing.");
   }
-  const bool needs_rules = layout_needs_config(catalog, options) || options.pad_rows;
   if (!needs_rules && layout.tp == 1 && !options.dtype && options.fp8 != Fp8::fnuz) {
     lay_out_whole(catalog, options, layout);
     report_unmatched_patterns(catalog, options, layout);
@@ -251,10 +272,13 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
   const Model model(config);
   const std::size_t users_rules = rules.rules.size();
   if (needs_rules) add_builtin_rules(catalog, options, model, rules, layout);
+  if (catalog.stamp && catalog.stamp->vllm_layout) {
+    for (Rule& rule : rules.rules) rule.in_out = false;  // they were transposed when they were saved
+  }
   const Layers layers(catalog, rules);
   Job job{catalog, options, model, rules, layers, layout};
   report_unused(job, users_rules);
-  const bool for_vllm = fuses(catalog, options);
+  const bool for_vllm = layout.fused;
   convert(job, for_vllm ? choose_for_vllm(job) : choose(job));
   if (for_vllm) flatten_blocks_for_vllm(job);
   Slicer slicer(model, layout.tp);

@@ -6,9 +6,11 @@
 #include <memory>
 #include <memory_resource>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -57,6 +59,10 @@ struct Part {
   ScaleGrid grid;                  ///< for dequantize, quantize and make_scale
 };
 
+inline bool needs_peaks(const Part& part) {
+  return part.conversion == Conversion::quantize || part.conversion == Conversion::make_scale;
+}
+
 /// Option names and values, as in {"tp", "8"}.
 using Settings = std::vector<std::pair<std::string, std::string>>;
 
@@ -65,7 +71,14 @@ struct Layout {
   std::vector<unsigned> ranks;  ///< those that were laid out, ascending
   std::vector<Output> outputs;  ///< by rank, then in about the checkpoint's order
   std::vector<Part> parts;      ///< by output
+  bool fused = false;           ///< as for vLLM, so that outputs have names of their own
+  // These four are of the whole model, whichever ranks were laid out.
+  std::set<Conversion> conversions;
   std::optional<DType> quantized_to;
+  std::uint64_t quantized_weights = 0;
+  std::set<std::string_view> unquantized_layers;  ///< those with a matrix, if any is quantised
+  /// With a manifest to check: the outputs that --include and --exclude prevented.
+  std::unordered_set<std::string> left_out;
   /// The options that change bytes, those at their defaults left out. Manifests and saved shards record them.
   Settings settings;
   std::uint64_t unmatched_bytes = 0;  ///< of source matrices replicated because no rule matched
@@ -74,10 +87,17 @@ struct Layout {
   std::unique_ptr<std::pmr::monotonic_buffer_resource> storage =
       std::make_unique<std::pmr::monotonic_buffer_resource>();
 
+  [[nodiscard]] bool has_all_ranks() const { return ranks.size() == tp; }
   [[nodiscard]] std::span<const Part> parts_of(const Output& output) const {
     return std::span(parts).subspan(output.first_part, output.part_count);
   }
 };
+
+/// For messages: the name in quotes, and its rank if there are several.
+std::string label_of(const Layout& layout, std::string_view name, unsigned rank);
+
+/// Whether --include and --exclude explain that there is no output of this name.
+bool is_left_out(const Layout& layout, const Options& options, const std::string& name);
 
 /// Whether make_layout will look at the config. A plain load doesn't, so a broken config can't stop it.
 bool layout_needs_config(const Catalog& catalog, const Options& options);

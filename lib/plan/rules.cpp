@@ -253,10 +253,7 @@ bool Pattern::matches(Components name) const {
 }
 
 bool any_matches(std::span<const Pattern> patterns, Components name) {
-  for (const Pattern& pattern : patterns) {
-    if (pattern.matches(name)) return true;
-  }
-  return false;
+  return std::ranges::any_of(patterns, [&](const Pattern& pattern) { return pattern.matches(name); });
 }
 
 std::string RuleSet::add(const Json& document, std::string_view origin) {

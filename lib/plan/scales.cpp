@@ -31,7 +31,7 @@ std::optional<std::uint64_t> infer_block(std::uint64_t values, std::uint64_t sca
 }
 
 ScaleGrid checked_grid(const SourceTensor& weight, std::uint64_t matrix_rows, BlockSize block) {
-  const std::uint64_t cols = weight.shape.empty() ? 1 : weight.shape.back();
+  const std::uint64_t cols = last_dimension(weight.shape);
   if (std::max(cols, element_count(weight.shape) / cols) > UINT32_MAX) {
     fail(Failure::usage, "{} {} has more rows or columns than the limit of {} for scaling. Exclude it.",
          quote(weight.name), format_shape(weight.shape), UINT32_MAX);
@@ -83,7 +83,7 @@ ScaleGrid stored_grid(const Layer& layer, const std::optional<BlockSize>& config
   const auto& shape = weight.shape;
   const auto& scales = layer.scale->shape;
   const std::uint64_t count = element_count(scales);
-  const std::uint64_t cols = shape.empty() ? 1 : shape.back();
+  const std::uint64_t cols = last_dimension(shape);
   const std::uint64_t rows = element_count(shape) / cols;
   if (count == 1) return checked_grid(weight, rows, {rows, cols});
   if (shape.size() == 1 && count == cols) return checked_grid(weight, 1, {1, 1});

@@ -13,15 +13,9 @@
 
 #include "plan/model.hpp"
 #include "plan/rules.hpp"
+#include "sys/numbers.hpp"
 
 namespace fst::plan {
-
-struct Range {
-  std::uint64_t begin = 0;
-  std::uint64_t end = 0;
-
-  [[nodiscard]] std::uint64_t size() const { return end - begin; }
-};
 
 /// One segment, in entries of the tensor's dimension.
 struct Strip {

@@ -59,6 +59,9 @@ struct Job {
   [[nodiscard]] std::string_view keep(std::string_view text) const;
   [[nodiscard]] std::span<std::uint64_t> keep(Shape shape) const;
 
+  /// Notes that --include or --exclude prevents this output, and any scales that would be made for it.
+  void leave_out(std::string_view name) const;
+
   /// How many numbered experts a layer has, even if the files at hand hold only some.
   [[nodiscard]] std::uint64_t numbered_experts() const;
 };

@@ -73,6 +73,12 @@ bool is_draft_layer(Components name, std::optional<std::uint64_t> first_draft) {
   return first_draft && name.end() - layers >= 2 && parse_unsigned(layers[1]) >= first_draft;
 }
 
+/// A weight_shape counts too: vLLM keeps the last that it loads.
+bool describes_inputs(Role role) {
+  return role == Role::group_index || role == Role::input_scale || role == Role::input_zero_point ||
+         role == Role::shape;
+}
+
 class Fuser {
  public:
   explicit Fuser(Job& job)
@@ -139,6 +145,9 @@ class Fuser {
     const int axis = per_tensor ? 0 : axes_of(first).out;
     // Fused layers have the same inputs, so what describes only those is kept once.
     const bool shared = axis == no_axis;
+    if (first.role == Role::opaque || (shared && width > 1 && !describes_inputs(first.role)))
+      refuse(group.name, fmt::format("{} is packed for one kernel, or doesn't follow its weight's rows",
+                                     quote(first.name)));
     const auto start = static_cast<std::uint32_t>(job_.items.size());
     job_.targets.push_back({group.name, start, shared ? 1 : width, depth});
     for (const auto& [position, member] : group.members) {
@@ -224,8 +233,6 @@ std::vector<bool> choose_for_vllm(const Job& job) {
   const bool tied = job.model.ties_embeddings();
   const auto first_draft = job.model.first_draft_layer();
   const bool filtered = !options.include.empty() || !options.exclude.empty();
-  Options only_exclude;
-  only_exclude.exclude = options.exclude;
 
   Namer namer(rules);
   std::vector<std::string_view> storage;
@@ -246,12 +253,16 @@ std::vector<bool> choose_for_vllm(const Job& job) {
       const std::string_view fused =
           namer.name_of(name, *member.layer, namer.place_of(*member.layer, member.role).fusion);
       chosen[index] = (is_selected(options, name) || is_selected(options, fused)) &&
-                      is_selected(only_exclude, name) && is_selected(only_exclude, fused);
+                      !matches_any(options.exclude, name) && !matches_any(options.exclude, fused);
       const std::size_t other = first_member.try_emplace(std::string(fused), index).first->second;
       if (chosen[other] != chosen[index]) {
         fail(Failure::usage,
              "--layout vllm fuses {} and {} into {}. Choose both or neither, or use that name.",
              quote(job.catalog.tensors[other].name), quote(name), quote(fused));
+      }
+      if (!chosen[index]) {
+        job.leave_out(fused);
+        job.leave_out(namer.name_of(name, *member.layer, nullptr));  // if its layer is incomplete
       }
     }
     if (chosen[index] && any_matches(rules.refuse, path)) {

@@ -34,10 +34,6 @@ std::string all_bytes_of(const File& file) {
   return bytes;
 }
 
-bool has_conversion(const Layout& layout, Conversion conversion) {
-  return std::ranges::find(layout.parts, conversion, &Part::conversion) != layout.parts.end();
-}
-
 void erase_member(Json& object, std::string_view key) {
   std::erase_if(object.items, [&](const Json& member) { return lower(member.key) == key; });
 }
@@ -83,26 +79,8 @@ void record_fnuz(Json& config) {
   }
 }
 
-/// The layers whose matrices stay as they were, by their names in the source, as runtimes expect.
-std::set<std::string_view> unquantized_layers(const Catalog& catalog, const Layout& layout) {
-  constexpr std::string_view suffix = ".weight";
-  std::set<std::string_view> layers = {"lm_head"};  // a layer even where it is tied and not stored
-  for (const Part& part : layout.parts) {
-    const SourceTensor& source = catalog.tensors[part.source];
-    if (source.shape.size() != 2 || !source.name.ends_with(suffix)) continue;
-    const std::string_view layer =
-        std::string_view(source.name).substr(0, source.name.size() - suffix.size());
-    if (part.conversion == Conversion::quantize || part.conversion == Conversion::make_scale) {
-      layers.erase(layer);
-    } else {
-      layers.insert(layer);
-    }
-  }
-  return layers;
-}
-
 /// In the format of compressed-tensors. Activations are scaled at run time, which needs nothing stored.
-Json quantization_config(const Catalog& catalog, const Layout& layout, const Options& options) {
+Json quantization_config(const Layout& layout, const Options& options) {
   const bool integer = options.quantize == DType::i8;
   JsonWriter json(0);
   const auto scheme = [&](std::string_view key, std::string_view strategy, bool dynamic) {
@@ -117,7 +95,7 @@ Json quantization_config(const Catalog& catalog, const Layout& layout, const Opt
   json.field("targets", std::array{"Linear"});
   scheme("weights", name_of(options.scale), false);
   scheme("input_activations", "token", true);
-  json.end().end().field("ignore", unquantized_layers(catalog, layout));
+  json.end().end().field("ignore", layout.unquantized_layers);
   return parse_json(json.finish(), "the quantization_config", Failure::system);
 }
 
@@ -129,9 +107,9 @@ struct ConfigChanges {
   std::optional<DType> dtype;
 
   ConfigChanges(const Layout& layout, const Options& options)
-      : dequantized(has_conversion(layout, Conversion::dequantize)),
-        quantized(has_conversion(layout, Conversion::quantize)),
-        fnuz(has_conversion(layout, Conversion::to_fnuz) ||
+      : dequantized(layout.conversions.contains(Conversion::dequantize)),
+        quantized(layout.conversions.contains(Conversion::quantize)),
+        fnuz(layout.conversions.contains(Conversion::to_fnuz) ||
              (quantized && options.quantize == DType::f8_e4m3fnuz)),
         dtype(dequantized ? options.dtype.value_or(DType::bf16) : options.dtype) {}
 
@@ -151,8 +129,7 @@ std::vector<ModelFile> read_model_files(const Catalog& catalog, const Layout& la
   const ConfigChanges changes(layout, options);
   const bool requantized = changes.dequantized || changes.quantized;
   std::vector<ModelFile> files;
-  for (const auto& entry :
-       std::filesystem::directory_iterator(catalog.folder.empty() ? "." : catalog.folder)) {
+  for (const auto& entry : std::filesystem::directory_iterator(catalog.folder)) {
     const std::string name = lower(entry.path().filename().string());
     if (!is_copied(name) || entry.is_directory()) continue;
     if (requantized && glob_matches("*quant*_config.json", name)) continue;
@@ -174,7 +151,7 @@ std::vector<ModelFile> read_model_files(const Catalog& catalog, const Layout& la
     }
     if (changes.dtype) record_dtype(config, *changes.dtype);
     if (changes.quantized) {
-      set_member(config, "quantization_config", quantization_config(catalog, layout, options));
+      set_member(config, "quantization_config", quantization_config(layout, options));
     }
     if (changes.fnuz) edit_configs(config, record_fnuz);
     files.back().contents = JsonWriter(json_depth_limit).value(config).finish();

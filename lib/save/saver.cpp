@@ -61,7 +61,7 @@ class ShardSaver final : public Saver {
         linear_crcs_(layout.outputs.size()) {
     refuse_input_folder();
     files_to_replace();
-    staging_.emplace(target_, saves_all_ranks() ? std::nullopt : std::optional(layout.ranks.at(0)));
+    staging_.emplace(target_, layout_.has_all_ranks() ? std::nullopt : std::optional(layout.ranks.at(0)));
     check_free_space();
     for (const Shard& shard : set_.shards()) {
       fs::resize_file(open_staged(shard.file_name()).path(), shard.data_offset + shard.data_bytes);
@@ -110,8 +110,9 @@ class ShardSaver final : public Saver {
       staging_->publish(names, files_to_replace());  // asked again: a long save gives a folder time to change
       staging_.reset();
     });
-    const std::string ranks = saves_all_ranks() ? format_count(layout_.tp, "rank")
-                                                : fmt::format("rank {} of {}", layout_.ranks[0], layout_.tp);
+    const std::string ranks = layout_.has_all_ranks()
+                                  ? format_count(layout_.tp, "rank")
+                                  : fmt::format("rank {} of {}", layout_.ranks[0], layout_.tp);
     return fmt::format("saved {} to {}: {} in {}", ranks, printable(options_.save),
                        format_bytes(set_.total_bytes()), format_count(set_.shards().size(), "file"));
   }
@@ -119,8 +120,6 @@ class ShardSaver final : public Saver {
  private:
   using OpenShard = std::pair<std::uint32_t, std::shared_ptr<const File>>;
   static constexpr std::size_t most_open_shards = 16;
-
-  [[nodiscard]] bool saves_all_ranks() const { return layout_.ranks.size() == layout_.tp; }
 
   [[noreturn]] void fail_over_input(const fs::path& input) const {
     fail(
@@ -150,6 +149,18 @@ class ShardSaver final : public Saver {
     }
   }
 
+  /// A folder's ordinary weights are loaded in preference to its ranks, and go with its config.
+  void refuse_other_weights(const fs::path& path) const {
+    const std::string name = path.filename();
+    const std::optional<WeightsName> weights = classify_name(name);
+    if (name.starts_with('.') || !weights || weights->is_index || weights->variant != default_variant) return;
+    refuse_input_file(path);
+    fail(Failure::usage,
+         "{} holds {}, which would be loaded in place of the saved ranks. Move it away, or choose another "
+         "folder.",
+         printable(options_.save), quote(name));
+  }
+
   /// The files in the target that this save overwrites or makes stale. Throws unless they may go.
   std::vector<std::string> files_to_replace() const {  // NOLINT(*-use-nodiscard): also called for its checks
     std::vector<std::string> replaced;
@@ -160,9 +171,11 @@ class ShardSaver final : public Saver {
         if (place->rank < layout_.tp && !std::ranges::binary_search(layout_.ranks, place->rank)) {
           // Another process's to write. With --force, it may yet replace what is there.
           if (options_.force || place->part != 0) continue;
-          if (shard_metadata(entry.path(), "fst.set") == set_.id()) continue;
+          const std::optional<Stamp> stamp = peek_stamp(entry.path()).value_or(std::nullopt);
+          if (stamp && stamp->set == set_.id()) continue;
         }
       } else {
+        refuse_other_weights(entry.path());
         const auto file = std::ranges::find(model_files_, name, &ModelFile::name);
         if (file == model_files_.end() || file->is_at(entry.path())) continue;
       }

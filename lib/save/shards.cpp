@@ -1,12 +1,10 @@
 #include "save/shards.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "checkpoint/header.hpp"
 #include "sys/fail.hpp"
-#include "sys/json_writer.hpp"
 #include "sys/numbers.hpp"
 #include "sys/text.hpp"
 
@@ -34,17 +32,12 @@ class Fingerprint {
   std::uint64_t state_ = 0xcbf29ce484222325;
 };
 
-/// What an earlier save recorded, if the source is one.
-std::string inherited_metadata(const Catalog& catalog, std::string_view key) {
-  return catalog.saved_tp != 0 && !catalog.files.empty() ? shard_metadata(catalog.files[0].path, key) : "";
-}
-
 std::string settings_text(const Catalog& catalog, const Layout& layout, const Options& options) {
   std::vector<std::string> words;
   for (const auto& [name, value] : layout.settings) words.push_back(fmt::format("{}={}", name, value));
   for (const std::string& pattern : options.include) words.push_back("include=" + pattern);
   for (const std::string& pattern : options.exclude) words.push_back("exclude=" + pattern);
-  const std::string earlier = inherited_metadata(catalog, "fst.settings");
+  const std::string earlier = catalog.stamp ? catalog.stamp->settings : "";
   return earlier + (earlier.empty() || words.empty() ? "" : "; ") + join(words, " ");
 }
 
@@ -54,7 +47,7 @@ std::string set_id(const Catalog& catalog, unsigned tp, std::string_view setting
   id.add(settings);
   if (catalog.saved_tp != 0) {
     // Each host may hold only its own rank of the source, so the tensors it sees don't name the set.
-    id.add(inherited_metadata(catalog, "fst.set"));
+    id.add(catalog.stamp ? catalog.stamp->set : "");
     return id.hex();
   }
   for (const SourceTensor& tensor : catalog.tensors) {
@@ -95,26 +88,17 @@ std::vector<Shard> fill_shards(const Layout& layout, std::uint64_t part_bytes) {
 
 }  // namespace
 
-std::string Shard::file_name() const { return fmt::format("model-rank-{}-part-{}.safetensors", rank, part); }
-
-std::string shard_metadata(const std::string& path, std::string_view key) {
-  try {
-    const Header header = read_header(path, true);
-    const auto entry = std::ranges::find(header.metadata, key, &MetadataEntry::name);
-    return entry != header.metadata.end() ? entry->value : "";
-  } catch (const Error& error) {
-    if (error.failure() != Failure::checkpoint) throw;
-    return {};
-  }
-}
-
 ShardSet::ShardSet(const Catalog& catalog, const Layout& layout, const Options& options,
                    std::uint64_t part_bytes)
     : layout_(layout),
-      settings_(settings_text(catalog, layout, options)),
+      stamp_{
+          .tp = layout.tp,
+          .settings = settings_text(catalog, layout, options),
+          .vllm_layout = layout.fused || (catalog.stamp ? catalog.stamp->vllm_layout : catalog.saved_tp != 0),
+          .fnuz_cache_scales = options.fp8 == Fp8::fnuz || has_fnuz_cache_scales(catalog)},
       shards_(fill_shards(layout, part_bytes)),
       places_(layout.outputs.size()) {
-  id_ = set_id(catalog, layout.tp, settings_);
+  stamp_.set = set_id(catalog, layout.tp, stamp_.settings);
   const std::vector<std::uint32_t> blank_crcs(layout.outputs.size());
   for (std::uint32_t index = 0; index < shards_.size(); ++index) {
     Shard& shard = shards_[index];
@@ -150,35 +134,19 @@ std::string ShardSet::header(const Shard& shard, std::span<const std::uint32_t> 
     for (const std::uint32_t output : sibling.outputs) digest.add(crcs[output]);
   }
 
-  JsonWriter json(0);
-  json.begin_object().key("__metadata__").begin_object();
-  json.field("format", "pt")
-      .field("fst.version", "1")
-      .field("fst.tp", std::to_string(layout_.tp))
-      .field("fst.rank", std::to_string(shard.rank))
-      .field("fst.part", std::to_string(shard.part))
-      .field("fst.parts", std::to_string(siblings.size()))
-      .field("fst.set", id_)
-      .field("fst.rank_digest", digest.hex())
-      .field("fst.settings", settings_);
-  for (const std::uint32_t index : shard.outputs) {
-    json.field(fmt::format("fst.crc32.{}", layout_.outputs[index].name), fmt::format("{:08x}", crcs[index]));
-  }
-  json.end();
+  Stamp stamp = stamp_;
+  stamp.place = {shard.rank, shard.part};
+  stamp.parts = siblings.size();
+  stamp.rank_digest = digest.hex();
+
+  std::vector<MetadataEntry> metadata = metadata_of(stamp);
+  std::vector<HeaderEntry> tensors;
   for (const std::uint32_t index : shard.outputs) {
     const Output& output = layout_.outputs[index];
-    const std::uint64_t begin = places_[index].offset;
-    json.key(output.name).begin_object().field("dtype", name_of(output.dtype)).field("shape", output.shape);
-    json.key("data_offsets").begin_array().value(begin).value(begin + output.bytes).end().end();
+    metadata.push_back({stored_crc_key(output.name), fmt::format("{:08x}", crcs[index])});
+    tensors.push_back({output.name, output.dtype, output.shape});
   }
-
-  std::uint64_t length = 0;
-  std::string bytes = std::string(sizeof length, '\0') + json.finish();
-  bytes.pop_back();  // the format pads with spaces, not with a newline
-  bytes.resize(round_up(bytes.size(), data_alignment), ' ');
-  length = bytes.size() - sizeof length;
-  std::memcpy(bytes.data(), &length, sizeof length);
-  return bytes;
+  return encode_header(tensors, metadata, data_alignment);
 }
 
 }  // namespace fst

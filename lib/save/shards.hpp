@@ -20,7 +20,7 @@ struct Shard {
   std::uint64_t data_offset = 0;
   std::uint64_t data_bytes = 0;
 
-  [[nodiscard]] std::string file_name() const;
+  [[nodiscard]] std::string file_name() const { return file_name_of(RankPart{rank, part}); }
 };
 
 /// Where an output's first byte goes.
@@ -29,16 +29,13 @@ struct ShardPlace {
   std::uint64_t offset = 0;  ///< from the start of the shard's data
 };
 
-/// A value in a safetensors file's metadata; empty if it has none, or if the file is damaged.
-std::string shard_metadata(const std::string& path, std::string_view key);
-
 class ShardSet {
  public:
   /// A shard holds at most `part_bytes` of data, or one larger tensor. The layout must outlive the set.
   ShardSet(const Catalog& catalog, const Layout& layout, const Options& options, std::uint64_t part_bytes);
 
   /// Equal in all processes that save ranks of the same source with the same settings.
-  [[nodiscard]] const std::string& id() const { return id_; }
+  [[nodiscard]] const std::string& id() const { return stamp_.set; }
   [[nodiscard]] const std::vector<Shard>& shards() const { return shards_; }  ///< by rank, then part
   [[nodiscard]] ShardPlace place_of(std::uint32_t output) const { return places_[output]; }
   [[nodiscard]] std::uint64_t total_bytes() const;
@@ -48,8 +45,7 @@ class ShardSet {
 
  private:
   const Layout& layout_;
-  std::string id_;
-  std::string settings_;
+  Stamp stamp_;  ///< without what differs from shard to shard
   std::vector<Shard> shards_;
   std::vector<ShardPlace> places_;
 };

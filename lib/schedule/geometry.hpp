@@ -27,14 +27,6 @@ struct Extent {
 /// Sub-byte types are moved in whole bytes.
 inline std::uint64_t element_bytes(DType type) { return std::max(1U, bits_of(type) / 8); }
 
-inline std::uint64_t last_dimension(std::span<const std::uint64_t> shape) {
-  return shape.empty() ? 1 : shape.back();
-}
-
-inline bool needs_peaks(const Part& part) {
-  return part.conversion == Conversion::quantize || part.conversion == Conversion::make_scale;
-}
-
 /// Whether each row's peak can be taken as the row passes, with no need to hold the tensor.
 inline bool takes_row_peaks(const Part& part, const SourceTensor& source) {
   const std::uint64_t cols = last_dimension(source.shape);

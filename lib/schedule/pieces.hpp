@@ -33,11 +33,6 @@ void cut_pieces(const Catalog& catalog, const Layout& layout, const Schedule& sc
 void cut_copies(const Catalog& catalog, const Layout& layout, const Schedule& schedule, Step step,
                 std::uint64_t begin, std::uint64_t end, std::vector<Piece>& pieces);
 
-struct Range {
-  std::uint64_t begin = 0;
-  std::uint64_t end = 0;
-};
-
 /// Replaces `ranges` with those of `within` that the pieces read, in order, joined across smaller gaps.
 void needed_ranges(std::span<const Piece> pieces, Range within, std::uint64_t smallest_gap,
                    std::vector<Range>& ranges);

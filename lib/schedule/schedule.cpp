@@ -190,8 +190,7 @@ Schedule make_schedule(const Catalog& catalog, const Layout& layout, unsigned de
   index_parts(catalog, layout, schedule);
   choose_holds(catalog, layout, limits, schedule);
   cut_windows(catalog, layout, limits, schedule);
-  schedule.has_dependencies = !schedule.holds.empty();
-  if (schedule.has_dependencies) {
+  if (!schedule.holds.empty()) {
     add_hold_steps(catalog, limits, schedule);
   } else {
     interleave(schedule.steps);

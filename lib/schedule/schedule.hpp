@@ -77,7 +77,6 @@ struct Schedule {
 
   std::vector<std::uint32_t> sources;  ///< indices in Catalog::tensors of those that are read
   std::vector<Step> steps;
-  bool has_dependencies = false;
   std::uint64_t bytes_to_read = 0;
   std::uint64_t largest_read = 0;   ///< with alignment at both ends
   std::uint64_t largest_piece = 0;  ///< a bound on the bytes that one op writes

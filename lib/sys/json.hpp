@@ -1,4 +1,4 @@
-// The JSON files that people edit: configs, indexes, rules, manifests and benchmark results.
+// The JSON files that people edit: configs, rules, manifests and benchmark results.
 #pragma once
 
 #include <cstdint>

@@ -8,11 +8,15 @@
 
 namespace fst {
 
+inline bool matches_any(std::span<const std::string> patterns, std::string_view name) {
+  return std::ranges::any_of(patterns,
+                             [&](const std::string& pattern) { return glob_matches(pattern, name); });
+}
+
 /// Whether --include and --exclude choose a tensor.
 inline bool is_selected(const Options& options, std::string_view name) {
-  const auto matches = [&](const std::string& pattern) { return glob_matches(pattern, name); };
-  return (options.include.empty() || std::ranges::any_of(options.include, matches)) &&
-         std::ranges::none_of(options.exclude, matches);
+  return (options.include.empty() || matches_any(options.include, name)) &&
+         !matches_any(options.exclude, name);
 }
 
 }  // namespace fst

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "backends/host/crc.hpp"
+#include "checkpoint/listing.hpp"
 #include "schedule/geometry.hpp"
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
@@ -18,11 +19,7 @@ constexpr std::string_view hardware_advice =
     "Load it again; if this recurs, suspect the machine's memory, the PCIe link or the GPU.";
 
 std::string as_lines(const std::vector<std::string>& findings) {
-  return "\n  " + join(findings, "\n  ", findings_shown) + "\n";
-}
-
-std::string label_of(const Layout& layout, const Output& output) {
-  return layout.tp > 1 ? fmt::format("{} of rank {}", quote(output.name), output.rank) : quote(output.name);
+  return list_lines(findings, findings_shown) + "\n";
 }
 
 void check_steps(const Evidence& evidence) {
@@ -149,16 +146,17 @@ void check_values(const Evidence& evidence, bool must_be_finite, Report& report)
     // The linear part of a CRC is 0 for zeros, so this costs nothing.
     if (evidence.tensors[i].crc32 && tally.crc == 0 && output.bytes >= suspicious_zero_bytes &&
         output.part_count > 0) {
-      zeroed.push_back(label_of(evidence.layout, output));
+      zeroed.push_back(label_of(evidence.layout, output.name, output.rank));
     }
     if (tally.overflows > 0)
-      overflowed.push_back(fmt::format("{} ({})", label_of(evidence.layout, output), tally.overflows));
+      overflowed.push_back(
+          fmt::format("{} ({})", label_of(evidence.layout, output.name, output.rank), tally.overflows));
     overflows += tally.overflows;
     if (tally.nans + tally.infinities == 0) continue;
     const SourceTensor& source = evidence.catalog.tensors[evidence.layout.parts[output.first_part].source];
-    nonfinite.push_back(
-        fmt::format("tensor {}, from {}: {} NaN, {} infinite", label_of(evidence.layout, output),
-                    printable(evidence.catalog.files[source.file].path), tally.nans, tally.infinities));
+    nonfinite.push_back(fmt::format(
+        "tensor {}, from {}: {} NaN, {} infinite", label_of(evidence.layout, output.name, output.rank),
+        printable(evidence.catalog.files[source.file].path), tally.nans, tally.infinities));
   }
   if (!nonfinite.empty()) {
     fail(Failure::integrity, "values that are not finite, in{}{}", as_lines(nonfinite),

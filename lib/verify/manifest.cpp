@@ -13,7 +13,6 @@
 #include "sys/file.hpp"
 #include "sys/json_writer.hpp"
 #include "sys/numbers.hpp"
-#include "sys/selection.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
@@ -141,7 +140,7 @@ Manifest read_manifest(const Options& options, const Catalog& catalog, const Lay
   Manifest manifest =
       parse_manifest(read_text_file(options.check, manifest_limit_bytes, Failure::usage), options.check);
   // Saved ranks have the settings of their save in their bytes, so only the checksums can tell.
-  if (catalog.saved_tp != 0) return manifest;
+  if (catalog.saved_tp != 0 || catalog.stamp) return manifest;
   const std::string recorded = describe_settings(manifest.settings);
   if (const std::string current = describe_settings(layout.settings); recorded != current) {
     fail(Failure::usage,
@@ -157,15 +156,14 @@ std::string check_manifest(const Manifest& manifest, std::span<const Tensor> ten
   std::vector<std::string> changed;
   std::vector<std::string> missing;
   std::vector<std::string> extra;
-  const auto label = [&](const auto& item) {
-    return quote(item.name) + (layout.tp > 1 || item.rank > 0 ? fmt::format(" of rank {}", item.rank) : "");
-  };
+  const auto label = [&](const auto& item) { return label_of(layout, item.name, item.rank); };
   auto entry = manifest.entries.begin();
   const auto pass_entries_before = [&](std::optional<ManifestKey> key) {
     for (; entry != manifest.entries.end() && (!key || manifest_key(*entry) < *key); ++entry) {
       const bool for_another_process =
           entry->rank < layout.tp && !std::ranges::binary_search(layout.ranks, entry->rank);
-      if (!for_another_process && is_selected(options, entry->name)) missing.push_back(label(*entry));
+      if (!for_another_process && !is_left_out(layout, options, entry->name))
+        missing.push_back(label(*entry));
     }
   };
   for (const Tensor* tensor : in_manifest_order(tensors)) {
@@ -250,7 +248,7 @@ std::string write_manifest(std::span<const Tensor> tensors, const Layout& layout
   replace_file(options.write_manifest, json.finish());
   // A launcher gives every process the same options, so their manifests would replace one another.
   const std::string partial =
-      layout.ranks.size() < layout.tp
+      !layout.has_all_ranks()
           ? fmt::format(", for rank {} alone: each rank needs its own file", layout.ranks[0])
           : "";
   return fmt::format("wrote a manifest of {} to {}{}", format_count(tensors.size(), "tensor"),

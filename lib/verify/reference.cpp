@@ -147,7 +147,7 @@ class Reference {
 
   /// Null unless the part is scaled. Remembered, since a weight's scales take a pass over all of it.
   Scales scales_for(const Part& part) {
-    const bool makes = part.conversion == Conversion::quantize || part.conversion == Conversion::make_scale;
+    const bool makes = needs_peaks(part);
     if (!makes && part.conversion != Conversion::dequantize) return nullptr;
     std::unique_lock lock(mutex_);
     constexpr std::size_t remembered = 64;
@@ -242,8 +242,7 @@ std::vector<Difference> recompute(const Catalog& catalog, const Layout& layout,
 
 std::string describe(const Catalog& catalog, const Layout& layout, const Difference& difference) {
   const Output& output = layout.outputs[difference.output];
-  std::string text = "tensor " + quote(output.name);
-  if (layout.tp > 1) text += fmt::format(" of rank {}", output.rank);
+  std::string text = "tensor " + label_of(layout, output.name, output.rank);
   if (difference.byte) text += fmt::format(", first at its byte {}", *difference.byte);
   for (const Part& part : layout.parts_of(output)) {
     const SourceTensor& source = catalog.tensors[part.source];

@@ -1,6 +1,5 @@
 // The second opinion behind --verify full: read, slice and convert on the CPU, an element at a time.
-// It shares the layout and the number formats with the pipeline, and none of its scheduling, copying or CRC
-// joining.
+// It shares the layout and the number formats with the pipeline, and none of its scheduling or copying.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,6 @@
 #include "verify/sha256.hpp"
 
+#include <fmt/ranges.h>
 #include <openssl/evp.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 
 #include "checkpoint/hub.hpp"
 #include "checkpoint/listing.hpp"
+#include "io/open_file.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
 #include "sys/numbers.hpp"
@@ -32,7 +34,7 @@ void require_openssl(bool succeeded) {
 /// Meaningless if a stop was requested.
 std::string sha256_of(const SourceFile& source, std::atomic<std::uint64_t>& done_bytes,
                       const std::stop_token& stop) {
-  const File file = File::open(source.path, Failure::system);
+  const File file = reopen(source);
   const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context(EVP_MD_CTX_new(), EVP_MD_CTX_free);
   require_openssl(context && EVP_DigestInit_ex(context.get(), EVP_sha256(), nullptr) == 1);
   const std::uint64_t size = source.identity.size;
@@ -43,16 +45,10 @@ std::string sha256_of(const SourceFile& source, std::atomic<std::uint64_t>& done
     require_openssl(EVP_DigestUpdate(context.get(), piece.data(), piece.size()) == 1);
     done_bytes += piece.size();
   }
-  if (file.identity() != source.identity) {
-    fail(Failure::system,
-         "{} has changed since its header was read. Let whatever writes it finish, then try again.",
-         printable(source.path));
-  }
+  reopen(source);  // in case it changed meanwhile
   std::array<unsigned char, 32> digest{};
   require_openssl(EVP_DigestFinal_ex(context.get(), digest.data(), nullptr) == 1);
-  std::string hex;
-  for (const unsigned char byte : digest) hex += fmt::format("{:02x}", byte);
-  return hex;
+  return fmt::format("{:02x}", fmt::join(digest, ""));
 }
 
 }  // namespace

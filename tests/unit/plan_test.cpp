@@ -297,11 +297,12 @@ TEST_CASE("settings record what changes bytes") {
                  {"scale", "tensor"}});
   const auto settings_with = [&](const char* rules) {
     request.rules = rules;
-    return request.plan("").settings;
+    return request.plan("pad-rows").settings;
   };
   const Settings by_row = settings_with(R"({"rules": [{"match": "a", "split": "row"}]})");
   CHECK(by_row == settings_with(R"({"RULES": [{"split": "Row", "comment": "x", "match": ["a"]}]})"));
   CHECK(by_row != settings_with(R"({"rules": [{"match": "a", "split": "column"}]})"));
+  CHECK(request.plan("").settings.empty());  // the rules are not consulted
 }
 
 TEST_CASE("conversions refuse what they can't do exactly") {

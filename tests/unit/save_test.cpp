@@ -9,6 +9,7 @@
 #include <map>
 #include <random>
 
+#include "checkpoint/header.hpp"
 #include "save/saver.hpp"
 #include "save/shards.hpp"
 #include "support/catch.hpp"
@@ -92,7 +93,9 @@ struct SaveCase {
   }
 
   [[nodiscard]] std::string metadata(unsigned rank, unsigned part, std::string_view key) const {
-    return shard_metadata(root / "out" / Shard{rank, part}.file_name(), key);
+    const Header header = read_header(root / "out" / Shard{rank, part}.file_name(), false);
+    const auto entry = std::ranges::find(header.metadata, key, &MetadataEntry::name);
+    return entry == header.metadata.end() ? "" : entry->value;
   }
 };
 
