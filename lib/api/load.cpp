@@ -83,6 +83,7 @@ std::vector<Tensor> Loader::run(const Layout& layout, const Schedule& schedule, 
   for (const Output& output : layout.outputs) report.bytes_loaded += output.bytes;
   report.bytes_read += loaded.bytes_read;
   report.bytes_read_direct += loaded.bytes_read_direct;
+  report.bytes_read_mapped += loaded.bytes_read_mapped;
   report.bytes_sent += loaded.bytes_sent;
   report.staging_host_bytes = std::max(report.staging_host_bytes, loaded.staging_host_bytes);
   report.staging_device_bytes = std::max(report.staging_device_bytes, loaded.staging_device_bytes);

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
-#include <cmath>
 
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
@@ -40,12 +38,6 @@ constexpr Choices<DType, 3> quantize_choices = {
      {DType::f8_e4m3fnuz, "fp8-fnuz fnuz e4m3fnuz f8-e4m3fnuz float8-e4m3fnuz"},
      {DType::i8, "int8 i8"}}};
 constexpr Choices<bool, 2> flag_choices = {{{true, "true on yes 1"}, {false, "false off no 0"}}};
-
-std::string normal_spelling(std::string_view text) {
-  std::string word = lower(trim(text));
-  std::ranges::replace(word, '_', '-');
-  return word;
-}
 
 std::string_view proper(std::string_view spellings) { return spellings.substr(0, spellings.find(' ')); }
 
@@ -97,10 +89,8 @@ void set_chunk_size(Options& options, std::string_view text) {
 }
 
 void set_min_gbps(Options& options, std::string_view text) {
-  text = trim(text);
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), options.min_gbps);
-  if (error != std::errc() || end != text.data() + text.size() || !std::isfinite(options.min_gbps) ||
-      options.min_gbps < 0) {
+  options.min_gbps = parse_double(trim(text)).value_or(-1);
+  if (options.min_gbps < 0) {
     fail(Failure::usage, "give a number of gigabytes a second, such as 2.5");
   }
 }

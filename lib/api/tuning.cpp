@@ -91,7 +91,7 @@ std::uint64_t size_slots(PlanState& plan, Io io, bool cold, unsigned shrink) {
   plan.limits.hold_window_bytes = on_host || options.stream ? window : 4 * window;
 
   // A slot may need as much again for gathering, and when streaming four times as much for widened results.
-  const bool gathers = !on_host && (several || plan.layout.ranks.size() < plan.layout.tp);
+  const bool gathers = !on_host && (several || !plan.layout.has_all_ranks());
   const bool widens = options.dtype || options.dequantize;
   const std::uint64_t results = options.stream ? (widens ? 4 : 1) : 0;
   const std::uint64_t slot_bytes = settings.slots * (window + (256 * KiB));
@@ -107,7 +107,7 @@ std::uint64_t size_slots(PlanState& plan, Io io, bool cold, unsigned shrink) {
 void choose_copying(PlanState& plan) {
   PipelineSettings& settings = plan.settings;
   const bool few_threads = settings.threads <= 8;
-  const bool short_rows = plan.layout.ranks.size() < plan.layout.tp;
+  const bool short_rows = !plan.layout.has_all_ranks();
   if (plan.options.io == Io::mmap) settings.mapping = Mapping::always;
   if (plan.options.io == Io::automatic)
     settings.mapping =

@@ -1,5 +1,7 @@
 #include "bench/bench.hpp"
 
+#include <fmt/chrono.h>
+
 #include <algorithm>
 #include <array>
 #include <ctime>
@@ -24,13 +26,7 @@ std::vector<std::uint64_t> synthetic_sizes(const Sweep& sweep) {
   return sweep.sizes.empty() ? std::vector{default_size} : sweep.sizes;
 }
 
-std::string today() {
-  const std::time_t now = std::time(nullptr);
-  std::tm parts{};
-  std::array<char, 32> text{};
-  std::strftime(text.data(), text.size(), "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&now, &parts));
-  return text.data();
-}
+std::string today() { return fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(std::time(nullptr))); }
 
 void add_case(std::vector<Case>& cases, const Team& team, const Results& results, std::size_t subject,
               const Options& options, Cache cache) {

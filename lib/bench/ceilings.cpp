@@ -8,7 +8,6 @@
 #include <deque>
 
 #include "backends/host/host_backend.hpp"
-#include "bench/host.hpp"
 #include "io/mapping.hpp"
 #include "io/reader.hpp"
 #include "pipeline/devices.hpp"
@@ -66,7 +65,7 @@ class ReadProbe {
     const std::uint64_t window = direct ? UINT64_MAX : std::min(4 * GiB, (available_memory() / 4) + 1);
     for (const SourceFile& source : largest) {
       OpenFile& file = files_.emplace_back(source);
-      if (direct && is_in_memory(file_system_of(source.path))) {
+      if (direct && file.is_in_memory()) {
         fail(Failure::unavailable, "the checkpoint lives in memory");
       }
       if (direct && file.direct_descriptor() < 0)
@@ -80,6 +79,8 @@ class ReadProbe {
   }
 
   [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
+
+  [[nodiscard]] bool may_map() const { return std::ranges::all_of(files_, &OpenFile::is_safe_to_map); }
 
   /// Allocates and touches the buffers, which is not to be timed.
   void prepare(const ReadPattern& pattern) {
@@ -104,8 +105,7 @@ class ReadProbe {
       while (may_start(stop)) done += copy(guard, next_read(buffers_[i].get(), 0));
     };
     const auto read_on_thread = [&](std::size_t i, const std::stop_token& stop) {
-      if (pattern_.io == Io::mmap && std::ranges::all_of(files_, &OpenFile::has_mapping))
-        return copy_on_thread(i, stop);
+      if (pattern_.io == Io::mmap) return copy_on_thread(i, stop);
       const auto reader = make_reader(pattern_.io, pattern_.depth);
       std::vector<Read> reads(pattern_.depth);
       const auto start = [&](unsigned tag) {
@@ -223,11 +223,12 @@ Ceiling measure_reads(const Team& team, unsigned processes, Resource resource,
   const bool direct = resource == Resource::storage;
   const auto sharers = team.neighbours(processes);
   const auto count = static_cast<unsigned>(std::max<std::size_t>(sharers.size(), 1));
-  const auto patterns = patterns_to_try(resource, count);
+  auto patterns = patterns_to_try(resource, count);
   std::optional<ReadProbe> probe;
   team.together(processes, [&] {
     probe.emplace(files, direct, std::ranges::find(sharers, team.rank()) - sharers.begin(), count);
     if (direct) return;
+    if (!probe->may_map()) patterns.back().io = Io::pread;
     probe->prepare(patterns.front());
     probe->read(INFINITY, probe->bytes(), team.poll());  // into the cache
   });

@@ -1,7 +1,6 @@
 #include "bench/gate.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 
 #include "bench/table.hpp"
@@ -15,9 +14,8 @@ namespace fst::bench {
 void Gate::set_tolerance(std::string_view text) {
   std::string_view digits = trim(text);
   if (digits.ends_with('%')) digits.remove_suffix(1);
-  double percent = -1;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), percent);
-  if (error != std::errc() || end != digits.data() + digits.size() || !(percent >= 0 && percent < 100)) {
+  const double percent = parse_double(digits).value_or(-1);
+  if (percent < 0 || percent >= 100) {
     fail(Failure::usage, "--tolerance cannot be {}: give a percentage below 100, such as 10.", quote(text));
   }
   tolerance = percent / 100;

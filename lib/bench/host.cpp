@@ -57,8 +57,6 @@ std::string file_system_of(const std::string& path) {
   return type;
 }
 
-bool is_in_memory(std::string_view file_system) { return file_system == "tmpfs" || file_system == "ramfs"; }
-
 double process_cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
 
 // proc(5): writing 5 resets the peak resident set size, and nothing else.

@@ -16,8 +16,6 @@ Machine describe_machine(const Team& team);
 /// The type of the file system that holds a path, such as "ext4"; "unknown" if that can't be told.
 std::string file_system_of(const std::string& path);
 
-bool is_in_memory(std::string_view file_system);
-
 /// User and system time of all threads so far.
 double process_cpu_seconds();
 

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "bench/host.hpp"
 #include "io/open_file.hpp"
 #include "sys/numbers.hpp"
 #include "sys/parallel.hpp"
@@ -65,7 +64,7 @@ Cache prepare_cache(std::span<const SourceFile> files, Cache wanted, const std::
     if (!share) return Cache::unknown;
     return *share >= 1 - stray_page_share ? Cache::warm : Cache::partial;
   }
-  if (is_in_memory(file_system_of(files.front().path))) return Cache::cached;
+  if (OpenFile(files.front()).is_in_memory()) return Cache::cached;
   constexpr int attempts = 3;  // read-ahead that was still in flight survives the first
   for (int attempt = 0; attempt < attempts; ++attempt) {
     evict(files, poll);

@@ -37,8 +37,7 @@ Cache parse_cache(std::string_view text) {
 }
 
 Family parse_family(std::string_view text) {
-  std::string word = lower(trim(text));
-  std::ranges::replace(word, '_', '-');
+  const std::string word = normal_spelling(text);
   for (const Family family : {Family::dense, Family::moe, Family::mla_fp8}) {
     if (word == name_of(family)) return family;
   }

@@ -31,6 +31,8 @@ std::string format_range(const Case& one) {
 
 std::string format_engine(const Case& one) {
   if (!one.ran()) return std::string(name_of(one.options.io));
+  // Left to itself, a load chooses for each cached range between its engine and a mapping.
+  if (one.options.io == Io::automatic && one.cache != Cache::cold) return "auto";
   return one.setup.gds_native == false ? "gds (compat)" : one.setup.io;
 }
 

@@ -18,7 +18,6 @@ struct Visit {
 thread_local Visit* volatile current_visit = nullptr;
 std::mutex handler_mutex;
 unsigned living_guards = 0;
-struct sigaction previous_handler{};
 
 void on_bus_error(int /*signal*/, siginfo_t* info, void* /*context*/) {
   const bool is_fault = info->si_code > 0;
@@ -28,8 +27,14 @@ void on_bus_error(int /*signal*/, siginfo_t* info, void* /*context*/) {
     visit->fault = address;
     siglongjmp(visit->escape, 1);
   }
-  sigaction(SIGBUS, &previous_handler, nullptr);
+  std::signal(SIGBUS, SIG_DFL);
   if (!is_fault) raise(SIGBUS);  // a fault comes again by itself
+}
+
+struct sigaction current_handler() {
+  struct sigaction current{};
+  sigaction(SIGBUS, nullptr, &current);
+  return current;
 }
 
 }  // namespace
@@ -41,21 +46,21 @@ MappingGuard::MappingGuard() {
   pthread_sigmask(SIG_UNBLOCK, &bus_error, nullptr);
 
   const std::lock_guard lock(handler_mutex);
-  if (living_guards++ > 0) return;
+  ++living_guards;
+  if (current_handler().sa_handler != SIG_DFL) return;
   struct sigaction action{};
   action.sa_sigaction = on_bus_error;
-  action.sa_flags = SA_SIGINFO | SA_NODEFER;  // so the jump needn't restore the signal mask
-  sigaction(SIGBUS, &action, &previous_handler);
+  action.sa_flags =
+      SA_SIGINFO | SA_ONSTACK | SA_NODEFER;  // the last, so that the jump needn't restore the mask
+  sigaction(SIGBUS, &action, nullptr);
 }
 
 MappingGuard::~MappingGuard() {
   const std::lock_guard lock(handler_mutex);
-  if (--living_guards > 0) return;
-  struct sigaction current{};
-  sigaction(SIGBUS, nullptr, &current);
-  // The program may have installed a handler of its own since.
-  if (current.sa_sigaction == on_bus_error) sigaction(SIGBUS, &previous_handler, nullptr);
+  if (--living_guards == 0 && is_armed()) std::signal(SIGBUS, SIG_DFL);
 }
+
+bool MappingGuard::is_armed() const { return current_handler().sa_sigaction == on_bus_error; }
 
 void MappingGuard::visit(const OpenFile& file, const std::function<void(const std::byte*)>& visitor) const {
   Visit visit{file.mapped(), file.mapped() + file.size()};

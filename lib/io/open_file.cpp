@@ -84,8 +84,7 @@ Cached OpenFile::page_is_cached(std::uint64_t offset) const {
 
 Cached OpenFile::cached(std::uint64_t begin, std::uint64_t end) const {
   if (begin >= end) return Cached::unknown;
-  // On tmpfs, touching a hole through a mapping would fill it with memory.
-  if (in_memory_) return has_holes_ ? Cached::unknown : Cached::yes;
+  if (in_memory_) return Cached::yes;
   // At random, because a trial read brings its own page in, which would mislead the next load.
   thread_local std::minstd_rand random(std::random_device{}());
   const std::uint64_t half = divide_up(end - begin, 2);

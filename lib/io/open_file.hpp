@@ -38,7 +38,10 @@ class OpenFile {
   /// Whether the kernel can serve a cached read without blocking. Not so on tmpfs and overlayfs.
   [[nodiscard]] bool reads_without_waiting() const { return reads_without_waiting_; }
 
-  [[nodiscard]] bool has_mapping() const { return mapping_ != nullptr; }
+  [[nodiscard]] bool is_in_memory() const { return in_memory_; }  ///< on tmpfs
+
+  /// On tmpfs, touching a hole through a mapping would fill it with memory.
+  [[nodiscard]] bool is_safe_to_map() const { return mapping_ && !(in_memory_ && has_holes_); }
 
   /// The whole file, to be touched under a MappingGuard. Throws Error (system) if it could not be mapped.
   [[nodiscard]] const std::byte* mapped() const;

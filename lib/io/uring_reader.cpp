@@ -17,7 +17,7 @@ class UringReader final : public Reader {
     fail(Failure::unavailable, "io_uring is not available: {}{}", errno_text(error),
          error == EPERM || error == ENOSYS
              ? " (a seccomp profile such as Docker's, or kernel.io_uring_disabled, forbids it)"
-             : "");
+             : " (each thread needs a ring, which takes a descriptor and memory: lower --threads)");
   }
   UringReader(const UringReader&) = delete;
 

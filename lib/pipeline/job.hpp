@@ -42,6 +42,7 @@ struct Job {
 
   std::atomic<std::uint64_t> bytes_read = 0;
   std::atomic<std::uint64_t> bytes_read_direct = 0;
+  std::atomic<std::uint64_t> bytes_read_mapped = 0;
   std::atomic<std::uint64_t> bytes_sent = 0;
   std::atomic<bool> direct_refused = false;
   std::atomic<bool> had_one_copy = false;  ///< some bytes had nothing to be compared with

@@ -139,7 +139,7 @@ WorkspaceMap::WorkspaceMap(const Layout& layout, const Schedule& schedule, const
       tally_bytes(round_up(std::ranges::max(schedule.tally_counts) * sizeof(Tally), tensor_alignment)),
       arrival_bytes(round_up(schedule.steps.size() * sizeof(std::uint32_t), tensor_alignment)),
       scratch_bytes(schedule.scratch_bytes) {
-  const bool a_device_keeps_all = schedule.tally_counts.size() == 1 && layout.ranks.size() == layout.tp;
+  const bool a_device_keeps_all = schedule.tally_counts.size() == 1 && layout.has_all_ranks();
   if (!on_host && !a_device_keeps_all) pack_bytes = window_bytes;
   if (!on_host && settings.saves) download_bytes = output_bytes;
   const std::uint64_t reads = slots * (read_bytes == 0 ? 1 : divide_up(window_bytes, read_bytes));
@@ -253,6 +253,7 @@ Loaded Pipeline::run(const Layout& layout, const Schedule& schedule, Sink* sink,
   loaded.direct_refused = job.direct_refused;
   loaded.bytes_read = job.bytes_read;
   loaded.bytes_read_direct = job.bytes_read_direct;
+  loaded.bytes_read_mapped = job.bytes_read_mapped;
   loaded.bytes_sent = job.bytes_sent;
   loaded.staging_host_bytes = map.host_bytes();
   loaded.staging_device_bytes = map.device_bytes();

@@ -80,6 +80,7 @@ struct Loaded {
   bool direct_refused = false;
   std::uint64_t bytes_read = 0;
   std::uint64_t bytes_read_direct = 0;
+  std::uint64_t bytes_read_mapped = 0;
   std::uint64_t bytes_sent = 0;
   std::uint64_t staging_host_bytes = 0;
   std::uint64_t staging_device_bytes = 0;

@@ -67,20 +67,20 @@ class Worker {
     if (!chunk.direct) delivery_.aim_in_place(slot);
     choose_ranges(chunk);
     if (takes_mapping(*chunk.file, cached)) return copy_from_mapping(chunk);
-    if (!reader_) reader_ = job_.settings.make_reader(job_.map.depth);
+    if (!reader_) reader_ = job_.settings.make_reader(job_.map.depth);  // a warm load may need none
     go_on(chunk);
     // A direct read goes on in the background, so that the disk can be given more.
     if (chunk.direct && reader_->is_asynchronous()) return;
     while (chunk.file) finish_read(reader_->reap());
   }
 
-  [[nodiscard]] bool takes_mapping(const OpenFile& file, Cached cached) const {
-    switch (job_.settings.mapping) {
-      case Mapping::never: return false;
-      case Mapping::where_cached_in_huge_pages: return cached == Cached::yes && file.maps_in_huge_pages();
-      case Mapping::where_cached: return cached == Cached::yes && file.has_mapping();
-      default: return true;
-    }
+  bool takes_mapping(const OpenFile& file, Cached cached) {
+    const Mapping mapping = job_.settings.mapping;
+    if (mapping == Mapping::never) return false;
+    if (!guard_) guard_.emplace();
+    if (mapping == Mapping::always) return true;
+    return cached == Cached::yes && file.is_safe_to_map() &&
+           (mapping == Mapping::where_cached || file.maps_in_huge_pages()) && guard_->is_armed();
   }
 
   /// Without every rank, the rows of a weight that is split by columns are mostly someone else's.
@@ -90,7 +90,7 @@ class Worker {
     const auto is_checked_whole = [&](std::uint32_t source) {
       return job_.catalog.tensors[source].stored_crc.has_value();
     };
-    if (job_.layout.ranks.size() == job_.layout.tp ||
+    if (job_.layout.has_all_ranks() ||
         std::ranges::any_of(job_.schedule.sources_of(step), is_checked_whole)) {
       chunk.unread = {whole};
       return;
@@ -103,7 +103,6 @@ class Worker {
   void copy_from_mapping(Chunk& chunk) {
     const Task& task = chunk.task;
     const bool past_cache = job_.settings.copies_past_cache;
-    if (!guard_) guard_.emplace();
     guard_->visit(*chunk.file, [&](const std::byte* file) {
       std::uint64_t bytes = 0;
       for (const auto& [begin, end] : std::views::reverse(chunk.unread)) {
@@ -116,6 +115,7 @@ class Worker {
         bytes += end - begin;
       }
       job_.bytes_read += bytes;
+      job_.bytes_read_mapped += bytes;
       sum(task,
           past_cache ? file + task.begin : job_.on_host(*task.slot, task.begin));  // whichever is cached
     });
@@ -187,7 +187,6 @@ class Worker {
   std::size_t reading_ = 0;
   std::vector<Piece> pieces_;
   Delivery delivery_;
-  // Made when first needed, since a load is often all cached or all cold.
   std::optional<MappingGuard> guard_;
   std::unique_ptr<Reader> reader_;  // last, so that it drains before the chunks' files close
 };

@@ -68,6 +68,7 @@ std::string to_json(const Report& report, std::optional<std::span<const Tensor>>
       .field("queue_depth", report.queue_depth);
   json.field("verify", name_of(report.verify)).field("proof", name_of(report.proof));
   json.field("bytes_read", report.bytes_read).field("bytes_read_direct", measured(report.bytes_read_direct));
+  json.field("bytes_read_mapped", measured(report.bytes_read_mapped));
   json.field("bytes_sent", measured(report.bytes_sent)).field("bytes_loaded", report.bytes_loaded);
   json.field("read_over_loaded",
              static_cast<double>(report.bytes_read) / static_cast<double>(report.bytes_loaded));

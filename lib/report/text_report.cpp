@@ -16,7 +16,10 @@ std::string labelled(const Style& style, std::string_view label, std::string_vie
 }
 
 std::string describe_path(const Report& report) {
-  std::string text = fmt::format("{}, {}", name_of(report.io), format_count(report.threads, "thread"));
+  std::string engine(name_of(report.io));
+  if (report.bytes_read_mapped > 0)
+    engine = report.bytes_read_mapped == report.bytes_read ? "mmap" : engine + " and mmap";
+  std::string text = fmt::format("{}, {}", engine, format_count(report.threads, "thread"));
   if (report.io == Io::gds) return fmt::format("{}: {}", text, describe_gds_mode(report.gds_native));
   if (report.dry_run || report.bytes_read == 0) return text;
   if (report.bytes_read_direct == 0) return text + ", through the page cache";

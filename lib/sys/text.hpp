@@ -17,6 +17,8 @@ std::string quote(std::string_view text);
 
 std::string lower(std::string_view text);
 std::string_view trim(std::string_view text);
+std::string normal_spelling(
+    std::string_view text);  ///< of an option or its value: " Per_Tensor" is "per-tensor"
 std::vector<std::string_view> split(std::string_view text, char separator);
 
 /// Joins up to `most` items, then says how many were left out.
@@ -29,6 +31,9 @@ std::string format_shape(std::span<const std::uint64_t> shape);        ///< "[2,
 
 /// Decimal digits and nothing else.
 std::optional<std::uint64_t> parse_unsigned(std::string_view text);
+
+/// A finite number and nothing else.
+std::optional<double> parse_double(std::string_view text);
 
 /// "4096", "2M" and "2MiB" (binary), "1.5GB" (decimal), in any letter case.
 std::optional<std::uint64_t> parse_size(std::string_view text);

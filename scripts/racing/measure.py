@@ -14,7 +14,16 @@ from .job import Expected, Job, Record, compare
 from .processes import GpuMonitor, call_forked, execute
 
 # What the command reports of the choices that it made by itself.
-CHOICES = ["io", "threads", "chunk_size", "queue_depth", "proof", "bytes_read", "bytes_read_direct"]
+CHOICES = [
+    "io",
+    "threads",
+    "chunk_size",
+    "queue_depth",
+    "proof",
+    "bytes_read",
+    "bytes_read_direct",
+    "bytes_read_mapped",
+]
 STAGING = ["staging_host_bytes", "staging_device_bytes"]
 
 

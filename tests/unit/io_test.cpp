@@ -18,23 +18,27 @@ namespace {
 
 std::atomic<int> bus_errors_seen = 0;
 
-/// A program's own SIGBUS handler, for a scope.
-class OwnHandler {
- public:
-  OwnHandler() : before_(std::signal(SIGBUS, count)) { bus_errors_seen = 0; }
-  OwnHandler(const OwnHandler&) = delete;
-  ~OwnHandler() { std::signal(SIGBUS, before_); }
+void count_bus_error(int /*signal*/) { ++bus_errors_seen; }
 
-  static bool is_installed() {
+/// The program's SIGBUS handler, for a scope.
+class Handler {
+ public:
+  explicit Handler(void (*handler)(int)) {
+    struct sigaction action{};
+    action.sa_handler = handler;
+    sigaction(SIGBUS, &action, &before_);
+  }
+  Handler(const Handler&) = delete;
+  ~Handler() { sigaction(SIGBUS, &before_, nullptr); }
+
+  static bool is(void (*handler)(int)) {
     struct sigaction current{};
     sigaction(SIGBUS, nullptr, &current);
-    return current.sa_handler == count;
+    return current.sa_handler == handler;
   }
 
  private:
-  static void count(int /*signal*/) { ++bus_errors_seen; }
-
-  void (*before_)(int);
+  struct sigaction before_{};
 };
 
 }  // namespace
@@ -64,6 +68,7 @@ TEST_CASE("touching a truncated mapping is an error, again and again, in a threa
   std::filesystem::resize_file(path, 100);
   unlink(path.c_str());
 
+  const Handler none(SIG_DFL);  // a sanitizer has one
   std::vector<std::string> messages;
   std::jthread([&] {
     sigset_t all;
@@ -86,25 +91,28 @@ TEST_CASE("touching a truncated mapping is an error, again and again, in a threa
   CHECK(contains(messages[2], "ends before byte 300001"));
 }
 
-TEST_CASE("a program keeps its own SIGBUS handler") {
+TEST_CASE("a program's own SIGBUS handler is never displaced, and the guard knows") {
+  const Handler none(SIG_DFL);
   SECTION("installed before a load") {
-    const OwnHandler own;
-    {
-      const MappingGuard guard;
-    }
-    CHECK(OwnHandler::is_installed());
+    const Handler own(count_bus_error);
     const MappingGuard guard;
+    CHECK_FALSE(guard.is_armed());
+    const int before = bus_errors_seen;
     raise(SIGBUS);
-    CHECK(bus_errors_seen == 1);
+    CHECK(bus_errors_seen == before + 1);
   }
-  SECTION("installed during one") {
-    const OwnHandler restores;
-    std::signal(SIGBUS, SIG_DFL);
+  SECTION("installed during one and removed after it") {
     std::optional<MappingGuard> guard(std::in_place);
-    const OwnHandler own;
-    guard.reset();
-    CHECK(OwnHandler::is_installed());
+    CHECK(guard->is_armed());
+    {
+      const Handler own(count_bus_error);
+      CHECK_FALSE(guard->is_armed());
+      guard.reset();
+      CHECK(Handler::is(count_bus_error));
+    }
+    CHECK(MappingGuard().is_armed());
   }
+  CHECK(Handler::is(SIG_DFL));
 }
 
 }  // namespace fst::test

@@ -82,7 +82,6 @@ class TensorIterator(Iterator[tuple[str, T]], Generic[T]):
         tensor = self._stream.next()
         if tensor is None:
             self.close()
-            self._pass_on_warnings()
             raise StopIteration
         return tensor.name, self._convert(tensor)
 
@@ -94,6 +93,7 @@ class TensorIterator(Iterator[tuple[str, T]], Generic[T]):
     def close(self) -> None:
         """Stops reading, and frees every tensor that was not handed out."""
         self._stream.close()
+        self._pass_on_warnings()
 
     def __enter__(self) -> "TensorIterator[T]":
         return self

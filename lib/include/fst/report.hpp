@@ -57,6 +57,7 @@ struct Report {
 
   std::uint64_t bytes_read = 0;         ///< in a plan: before readers skip other ranks' columns
   std::uint64_t bytes_read_direct = 0;  ///< the part that bypassed the page cache
+  std::uint64_t bytes_read_mapped = 0;  ///< the part that was copied from a mapping, and not by `io`
   std::uint64_t bytes_sent = 0;         ///< over the bus, to all devices
   std::uint64_t bytes_loaded = 0;
   std::uint64_t unmatched_bytes = 0;  ///< of matrices replicated because no sharding rule matched
