@@ -25,7 +25,8 @@ step "Conformance suite on $FST_TEST_DEVICE"
 if [[ $FST_TEST_DEVICE == cuda* ]] && command -v compute-sanitizer > /dev/null; then
   for tool in memcheck racecheck; do
     step "Conformance suite under compute-sanitizer's $tool"
-    compute-sanitizer --tool "$tool" --error-exitcode 1 "$FST_BIN/fst-conformance-tests"
+    # The suite makes an allocation fail on purpose.
+    compute-sanitizer --tool "$tool" --report-api-errors no --error-exitcode 1 "$FST_BIN/fst-conformance-tests"
   done
 else
   step "SKIPPED: compute-sanitizer, which needs a CUDA device and to be on PATH"
