@@ -113,7 +113,8 @@ def listed(rank):
 
 def copy_library(folder):
     """Copies libfst without its plug-ins, and gives the environment in which a command takes that copy."""
-    for library in (BIN.parent / "lib").glob("libfst.so.?"):
+    bundled = (BIN.parent / "lib/fst").glob("lib*.so.*")  # a tarball's; plug-ins have no version
+    for library in [*(BIN.parent / "lib").glob("libfst.so.?"), *bundled]:
         shutil.copy(library, folder)
     return {"LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")}
 

@@ -72,7 +72,7 @@ def test_every_cold_run_reaches_the_disk_and_other_files_stay_cached(model):
     neighbour = on_disk(model) / "neighbour.bin"
     neighbour.write_bytes(bytes(LAYER_BYTES))
     os.sync()
-    cold = [model, *QUICK, "--cache", "cold", "--io", "mmap", "--runs"]
+    cold = [model, *QUICK, "--device", "cpu", "--cache", "cold", "--io", "mmap", "--runs"]
     one = disk_bytes(lambda: bench.report(*cold, 1))
     if one == 0:
         pytest.skip("this file system does not count its reads")

@@ -58,6 +58,8 @@ def host_bytes():
 def device_bytes():
     if DEVICE == "cpu":
         return host_bytes()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("a GPU's free memory follows every process on it, so this needs a run without -n")
     free, total = torch.cuda.mem_get_info(DEVICE.replace("rocm", "cuda"))
     return total - free
 
