@@ -10,7 +10,7 @@ from .results import Heat, heats
 COLUMNS, PANEL, LABELS, BARS, ROW, HEADING, MARGIN = 3, 330, 104, 170, 18, 46, 16
 STYLE = """text{font:12px system-ui,sans-serif;fill:#1f2328} .title{font-weight:600;font-size:13px}
 .note{fill:#59636e;font-size:11px} .name{text-anchor:end} line{stroke:#1f2328}
-.ceiling{stroke:#cf222e;stroke-dasharray:3 3} .value{paint-order:stroke;stroke:#fff;stroke-width:3px}"""
+.ceiling{stroke:#cf222e;stroke-dasharray:3 3} .halo{stroke:#fff;stroke-width:3px}"""
 CAPTION = "Median GB/s: longer is faster. A line spans all the runs, and the dashed one is the ceiling."
 
 
@@ -38,7 +38,7 @@ def panel(heat: Heat) -> Iterator[str]:
         width = standing.rate() * scale
         yield f'<rect x="{LABELS}" y="{y}" width="{width:.1f}" height="14" fill="{colour}"/>'
         yield f'<line x1="{slowest:.1f}" x2="{fastest:.1f}" y1="{y + 7}" y2="{y + 7}"/>'
-        yield text(fastest + 4, y + 11, label, "value")
+        yield from (text(fastest + 4, y + 11, label, kind) for kind in ("halo", "value"))
 
 
 def svg(all_results: list[Record]) -> str:
