@@ -37,21 +37,23 @@ struct sigaction current_handler() {
   return current;
 }
 
-}  // namespace
-
-MappingGuard::MappingGuard() {
+void unblock_bus_error() {
   sigset_t bus_error;
   sigemptyset(&bus_error);
   sigaddset(&bus_error, SIGBUS);
   pthread_sigmask(SIG_UNBLOCK, &bus_error, nullptr);
+}
 
+}  // namespace
+
+MappingGuard::MappingGuard() {
+  unblock_bus_error();
   const std::lock_guard lock(handler_mutex);
   ++living_guards;
   if (current_handler().sa_handler != SIG_DFL) return;
   struct sigaction action{};
   action.sa_sigaction = on_bus_error;
-  action.sa_flags =
-      SA_SIGINFO | SA_ONSTACK | SA_NODEFER;  // the last, so that the jump needn't restore the mask
+  action.sa_flags = SA_SIGINFO | SA_ONSTACK;
   sigaction(SIGBUS, &action, nullptr);
 }
 
@@ -68,6 +70,7 @@ void MappingGuard::visit(const OpenFile& file, const std::function<void(const st
     ~Leave() { current_visit = nullptr; }
   } leave;
   if (sigsetjmp(visit.escape, 0) != 0) {
+    unblock_bus_error();  // the handler blocked it, and saving the mask would cost every visit a system call
     const std::uint64_t offset = visit.fault - visit.begin;
     fail_read(file.file().path(), offset, offset >= file.file().identity().size ? 0 : EIO);
   }
