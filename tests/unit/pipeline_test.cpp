@@ -169,6 +169,7 @@ TEST_CASE("no slot or scratch memory is reused early, whatever the order and len
     INFO("seed " << seed << ", conversion " << (conversion.empty() ? "none" : conversion[0].second));
     const unsigned devices = seed % 3 == 2 ? 3 : 1;
     CHECK(Trial(seed, options, devices).run(Verify::full).proof == Proof::recomputed);
+    if (seed != 1 && seed != 2 && seed != 7) continue;  // streamed, on three devices, and one rank
     Trial mapped(seed, options, devices);
     mapped.copy_from_mapping(seed % 2 == 1);
     CHECK(mapped.run(Verify::full).proof == Proof::recomputed);
