@@ -24,6 +24,7 @@ struct Header {
   SourceFile file;
   std::vector<SourceTensor> tensors;    ///< by offset
   std::vector<MetadataEntry> metadata;  ///< as written: of a repeated name, the last counts
+  std::optional<Stamp> stamp;           ///< once apply_stamp() has run
   std::vector<std::string> warnings;
 };
 

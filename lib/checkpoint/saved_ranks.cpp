@@ -113,7 +113,7 @@ void SavedRanks::check(std::vector<Header>& headers, Catalog& catalog) const {
   std::map<unsigned, PartsFound> found;
   for (std::size_t i = 0; i < headers.size(); ++i) {
     const RankPart place = place_of(wanted_[i]);
-    std::optional<Stamp> stamp = stamp_of(headers[i]);
+    const std::optional<Stamp>& stamp = headers[i].stamp;
     if (stamp && stamp->place != place) {
       refuse_stamp(headers[i], fmt::format("it was saved as part {} of rank {}, and has been renamed",
                                            stamp->place.part, stamp->place.rank));
@@ -123,7 +123,7 @@ void SavedRanks::check(std::vector<Header>& headers, Catalog& catalog) const {
     found[place.rank].expected = stamp ? stamp->parts : place.part + 1;
     found[place.rank].tensors += headers[i].tensors.size();
     for (SourceTensor& tensor : headers[i].tensors) tensor.rank = place.rank;
-    previous = std::move(stamp);
+    previous = stamp;
   }
   if (!previous) expect_parts_of_fullest_rank(found);
 

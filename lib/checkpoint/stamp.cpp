@@ -81,8 +81,9 @@ std::optional<std::optional<Stamp>> peek_stamp(const std::string& path) {
   }
 }
 
-void apply_stored_checksums(Header& header) {
-  if (!stamp_of(header)) return;
+void apply_stamp(Header& header) {
+  header.stamp = stamp_of(header);
+  if (!header.stamp) return;
   NameTable table(header.metadata);
   for (std::size_t i = 0; i < header.metadata.size(); ++i) table.put(i);
   for (SourceTensor& tensor : header.tensors) {

@@ -37,8 +37,8 @@ std::optional<Stamp> stamp_of(const Header& header);
 /// The same from a path, and nothing at all if the file is damaged, which is for its loader to report.
 std::optional<std::optional<Stamp>> peek_stamp(const std::string& path);
 
-/// Gives the tensors of a file that --save wrote their stored checksums. Leaves any other file alone.
-void apply_stored_checksums(Header& header);
+/// Gives a file that --save wrote its stamp, and its tensors their stored checksums. Leaves others alone.
+void apply_stamp(Header& header);
 
 [[noreturn]] void refuse_stamp(const Header& header, std::string_view cause);
 

@@ -77,11 +77,13 @@ class Worker {
   bool takes_mapping(const OpenFile& file, Cached cached) {
     const Mapping mapping = job_.settings.mapping;
     if (mapping == Mapping::never) return false;
-    if (!guard_) guard_.emplace();
     if (mapping == Mapping::always) return true;
     return cached == Cached::yes && file.is_safe_to_map() &&
-           (mapping == Mapping::where_cached || file.maps_in_huge_pages()) && guard_->is_armed();
+           (mapping == Mapping::where_cached || file.maps_in_huge_pages()) && guard().is_armed();
   }
+
+  /// Made when first needed, so that a cold load leaves signals alone.
+  const MappingGuard& guard() { return guard_ ? *guard_ : guard_.emplace(); }
 
   /// Without every rank, the rows of a weight that is split by columns are mostly someone else's.
   void choose_ranges(Chunk& chunk) {
@@ -103,7 +105,7 @@ class Worker {
   void copy_from_mapping(Chunk& chunk) {
     const Task& task = chunk.task;
     const bool past_cache = job_.settings.copies_past_cache;
-    guard_->visit(*chunk.file, [&](const std::byte* file) {
+    guard().visit(*chunk.file, [&](const std::byte* file) {
       std::uint64_t bytes = 0;
       for (const auto& [begin, end] : std::views::reverse(chunk.unread)) {
         std::byte* into = job_.on_host(*task.slot, begin);

@@ -84,7 +84,6 @@ class Layers {
   Layers& operator=(const Layers&) = delete;
 
   [[nodiscard]] const Member& of(std::size_t tensor) const { return members_[tensor]; }
-  [[nodiscard]] const std::vector<Layer>& all() const { return layers_; }
   /// One more than the highest number that an expert has.
   [[nodiscard]] std::uint64_t numbered_experts() const { return numbered_experts_; }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
-#include <set>
 
 #include "sys/fail.hpp"
 #include "sys/json_writer.hpp"

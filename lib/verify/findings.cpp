@@ -112,8 +112,8 @@ void check_arrival(const Evidence& evidence, Arrivals& so_far, Report& report) {
   state_count(report.checks, so_far.stored_crcs_matched, " matched");
   state_count(report.warnings, so_far.stored_crcs_unchecked,
               " could not be checked: GDS converts bytes that the host never sees.");
-  so_far.had_one_copy = so_far.had_one_copy || evidence.loaded.had_one_copy;
-  report.proof = so_far.had_one_copy ? Proof::checksummed : Proof::verified;
+  if (report.proof != Proof::checksummed)  // or an earlier batch has settled it
+    report.proof = evidence.loaded.had_one_copy ? Proof::checksummed : Proof::verified;
 }
 
 void check_against_reference(const Evidence& evidence, Report& report, const OnProgress& on_progress) {

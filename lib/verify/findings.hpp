@@ -25,7 +25,6 @@ struct Arrivals {
   std::vector<bool> stored_crc_seen;  ///< by source, which two batches may share
   std::uint64_t stored_crcs_matched = 0;
   std::uint64_t stored_crcs_unchecked = 0;
-  bool had_one_copy = false;
 };
 
 /// --verify fast, and checksums stored by --save. Adds the run to `so_far`, and states the whole in `report`.
