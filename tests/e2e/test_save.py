@@ -17,16 +17,6 @@ from saving import CONFIG, files, hidden, limit, shard, write_model
 FIXTURE = Path(__file__).parent / "fixtures" / "saved-v1"
 
 
-@pytest.fixture
-def model(tmp_path):
-    return write_model(tmp_path / "model")
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "place" / "out"
-
-
 def metadata(path):
     with safe_open(path, "numpy") as file:
         return file.metadata()

@@ -12,16 +12,6 @@ from harness import write_safetensors
 from saving import files, hidden, limit, shard, write_model
 
 
-@pytest.fixture
-def model(tmp_path):
-    return write_model(tmp_path / "model")
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "place" / "out"
-
-
 def works(*command):
     return (
         shutil.which(command[0]) and subprocess.run(command, check=False, capture_output=True).returncode == 0

@@ -5,22 +5,15 @@ import json
 import pytest
 import torch
 from harness import write_safetensors
-from safetensors.torch import load_file, save_file
-from torch_oracle import llama
+from saving import shard
+from torch_oracle import llama, read_rank, write_tensors
 
 Q = "model.layers.0.self_attn.q_proj"
 K_SCALE = "model.layers.0.self_attn.k_scale"
 
 
 def write(folder, config, tensors):
-    folder.mkdir()
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
-def shard(folder, rank=0):
-    return folder / f"model-rank-{rank}-part-0.safetensors"
+    return write_tensors(folder / "model.safetensors", tensors, config)
 
 
 @pytest.fixture
@@ -47,8 +40,8 @@ def test_a_launcher_shards_what_was_saved_whole(fst, model, tmp_path):
 
 def test_a_ranks_file_is_not_taken_for_a_whole_model(fst, model, tmp_path):
     fst.report(model, "--tp", 2, "--save", tmp_path / "ranks")
-    assert "whole weights" in fst.error(2, shard(tmp_path / "ranks", 1), "--quantize", "fp8")
-    assert "already split" in fst.error(2, shard(tmp_path / "ranks", 1), "--tp", 2)
+    assert "whole weights" in fst.error(2, tmp_path / "ranks" / shard(1), "--quantize", "fp8")
+    assert "already split" in fst.error(2, tmp_path / "ranks" / shard(1), "--tp", 2)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +51,7 @@ def test_cache_scales_are_doubled_exactly_once(fst, model, tmp_path, first):
     fst.report(model, *first.split(), "--save", tmp_path / "a")
     fst.report(tmp_path / "a", "--save", tmp_path / "b")
     fst.report(tmp_path / "b", "--fp8", "fnuz", "--save", tmp_path / "c")
-    assert load_file(shard(tmp_path / "c"))[K_SCALE] == 2
+    assert read_rank(tmp_path / "c")[K_SCALE] == 2
 
 
 def test_weights_that_were_transposed_are_quantised_by_their_new_rows(fst, tmp_path):

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "api/state.hpp"
+#include "checkpoint/header.hpp"
 #include "simulation/simulated_gpu.hpp"
 #include "support/catch.hpp"
 #include "sys/fail.hpp"
@@ -196,17 +197,14 @@ TEST_CASE("a round's scales wait until the weights before them no longer need th
 
 TEST_CASE("every thread that waits on an iterator gets a tensor, however small the budget") {
   constexpr unsigned count = 8;
-  std::string header;
-  for (unsigned i = 0; i < count; ++i) {
-    header += fmt::format(R"({}"t{}":{{"dtype":"U8","shape":[{}],"data_offsets":[{},{}]}})",
-                          i == 0 ? '{' : ',', i, MiB, i * MiB, (i + 1) * MiB);
-  }
-  header += '}';
-  const std::uint64_t length = header.size();
-  header.insert(0, reinterpret_cast<const char*>(&length), sizeof length).append(count * MiB, 'x');
+  constexpr std::string_view names = "abcdefgh";
+  constexpr std::uint64_t shape[] = {MiB};
+  std::vector<HeaderEntry> entries(count);
+  for (unsigned i = 0; i < count; ++i) entries[i] = {names.substr(i, 1), DType::u8, shape};
+  const std::string contents = encode_header(entries, {}, 8).append(count * MiB, 'x');
   const std::string path =
       std::filesystem::temp_directory_path() / fmt::format("fst-turns-{}.safetensors", getpid());
-  File::open_for_writing(path).write(0, std::as_bytes(std::span(header)));
+  File::open_for_writing(path).write(0, std::as_bytes(std::span(contents)));
   const Options options{.device = "cpu"};
   TensorStream stream = Plan(Checkpoint({path}, options), options).iterate(1);
   std::atomic<unsigned> served = 0;
