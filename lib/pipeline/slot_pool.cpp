@@ -14,9 +14,15 @@ Task SlotPool::next(bool may_read, bool may_wait, const std::stop_token& stop) {
   Task task;
   changed_.wait(lock, stop, [&] {
     task = find_task(may_read);
-    return task.kind != Task::Kind::none || !may_wait || steps_complete_ == done_.size();
+    return task.kind != Task::Kind::none || !may_wait || is_winding_down();
   });
   return task;
+}
+
+/// Each step that is left belongs to a thread that will ask again. Idle threads can end now, beside the last
+/// copies: waking and ending them afterwards would take a millisecond or two.
+bool SlotPool::is_winding_down() const {
+  return next_step_ == done_.size() && filling_ == nullptr && parked_.empty();
 }
 
 Task SlotPool::find_task(bool may_read) {

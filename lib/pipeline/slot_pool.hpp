@@ -48,7 +48,7 @@ class SlotPool {
   /// With `read_bytes` of 0, steps go to delivery unread.
   SlotPool(const Schedule& schedule, std::span<Slot> slots, std::uint64_t read_bytes);
 
-  /// The most urgent task. With `may_wait`, none means that the load has finished or been stopped.
+  /// The most urgent task. With `may_wait`, none means that this thread is no longer needed.
   Task next(bool may_read, bool may_wait, const std::stop_token& stop);
 
   void finish(const Task& task);
@@ -62,6 +62,8 @@ class SlotPool {
 
  private:
   Task find_task(bool may_read);
+  [[nodiscard]] bool is_winding_down() const;
+
   void start_step();
   void retire(Slot& slot);
 
