@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstring>
 #include <optional>
 #include <ranges>
 
@@ -105,15 +104,11 @@ class Worker {
   void copy_from_mapping(Chunk& chunk) {
     const Task& task = chunk.task;
     const bool past_cache = job_.settings.copies_past_cache;
+    const auto copy = past_cache ? copy_past_cache : copy_into_cache;
     guard().visit(*chunk.file, [&](const std::byte* file) {
       std::uint64_t bytes = 0;
       for (const auto& [begin, end] : std::views::reverse(chunk.unread)) {
-        std::byte* into = job_.on_host(*task.slot, begin);
-        if (past_cache) {
-          copy_past_cache(into, file + begin, end - begin);
-        } else {
-          std::memcpy(into, file + begin, end - begin);
-        }
+        copy(job_.on_host(*task.slot, begin), file + begin, end - begin);
         bytes += end - begin;
       }
       job_.bytes_read += bytes;

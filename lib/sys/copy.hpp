@@ -1,11 +1,16 @@
+// memcpy for sources that are in no cache. A core waits for memory most of the time, so these copy several
+// stretches at once, which keeps more lines under way than the C library's one does.
 #pragma once
 
 #include <cstddef>
 
 namespace fst {
 
-/// memcpy for bytes that a device will read from `to`. The source is left in this core's cache and the target
-/// is never fetched, which can double the speed of a core that copies from memory to memory.
+/// Leaves the target in the cache, where a device that reads it soon finds it.
+void copy_into_cache(std::byte* to, const std::byte* from, std::size_t bytes);
+
+/// Leaves the source in this core's cache and never fetches the target. That is faster for the core, but
+/// makes three times the traffic to memory once a device has read the target.
 void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes);
 
 }  // namespace fst
