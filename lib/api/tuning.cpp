@@ -73,10 +73,11 @@ std::uint64_t size_slots(PlanState& plan, Io io, bool cold, unsigned shrink) {
   const bool on_host = plan.devices.front().id.kind == DeviceKind::cpu;
   const bool several = plan.devices.size() > 1;
 
-  // A cached read should fit a core's L2 cache, for the CRC. A disk likes larger ones, and many.
+  // A cached read should fit a core's L2 cache, for the CRC. A disk likes larger ones, and many: one that
+  // finishes them in batches pauses after each.
   const std::uint64_t chunk = options.chunk_size != 0 ? options.chunk_size : (cold ? 4 * MiB : MiB) / shrink;
   const std::uint64_t deep =
-      std::min<std::uint64_t>(64, divide_up(64 * MiB / shrink, settings.threads * chunk));
+      std::min<std::uint64_t>(64, divide_up(128 * MiB / shrink, settings.threads * chunk));
   settings.chunk_bytes = chunk;
   settings.depth = options.queue_depth != 0 ? options.queue_depth : (cold && io == Io::uring ? deep : 1);
 
@@ -86,7 +87,8 @@ std::uint64_t size_slots(PlanState& plan, Io io, bool cold, unsigned shrink) {
   const std::uint64_t filling =
       divide_up(settings.threads * (io == Io::gds ? window : settings.depth * chunk), window);
   const bool holds_weights = options.quantize && options.scale == Scale::tensor;
-  settings.slots = filling + (on_host ? 0 : (several ? 8 : (holds_weights ? 6 : 4)));
+  const unsigned spare_on_host = cold ? 4 : 0;  // for the reads that start before the last ones are summed
+  settings.slots = filling + (on_host ? spare_on_host : (several ? 8 : (holds_weights ? 6 : 4)));
   plan.limits.window_bytes = window;
   plan.limits.hold_window_bytes = on_host || options.stream ? window : 4 * window;
 

@@ -16,6 +16,8 @@ Task SlotPool::next(bool may_read, bool may_wait, const std::stop_token& stop) {
     task = find_task(may_read);
     return task.kind != Task::Kind::none || !may_wait || is_winding_down();
   });
+  // A thread with enough reads in flight may have freed a slot, which an idle one should fill.
+  if (!may_read && !free_.empty() && next_step_ < done_.size()) changed_.notify_one();
   return task;
 }
 

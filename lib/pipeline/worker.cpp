@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <optional>
 #include <ranges>
+#include <utility>
 
 #include "io/mapping.hpp"
 #include "pipeline/delivery.hpp"
@@ -17,21 +18,25 @@ namespace {
 
 class Worker {
  public:
-  explicit Worker(Job& job) : job_(job), chunks_(job.map.depth), delivery_(job) {}
+  explicit Worker(Job& job) : job_(job), chunks_(job.map.depth + 1), delivery_(job) {}
 
   void run(const std::stop_token& stop) {
     while (!stop.stop_requested()) {
-      const Task task = job_.pool.next(reading_ < chunks_.size(), reading_ == 0, stop);
+      const bool is_idle = reading_ == 0 && arrived_ == nullptr;
+      const Task task = job_.pool.next(reading_ < job_.map.depth, is_idle, stop);
       switch (task.kind) {
-        case Task::Kind::read: start_read(task); break;
+        case Task::Kind::read:
+          start_read(task);
+          close_arrived();
+          break;
         case Task::Kind::deliver: deliver(task); break;
         case Task::Kind::retire:
           for (const auto& queue : task.slot->queues) queue->finish();
           job_.pool.finish(task);
           break;
         case Task::Kind::none:
-          if (reading_ == 0) return;
-          finish_read(reader_->reap());
+          if (is_idle) return;
+          arrived_ != nullptr ? close_arrived() : finish_read(reader_->reap());
           break;
       }
     }
@@ -68,8 +73,7 @@ class Worker {
     if (takes_mapping(*chunk.file, cached)) return copy_from_mapping(chunk);
     if (!reader_) reader_ = job_.settings.make_reader(job_.map.depth);  // a warm load may need none
     go_on(chunk);
-    // A direct read goes on in the background, so that the disk can be given more.
-    if (chunk.direct && reader_->is_asynchronous()) return;
+    if (goes_on_in_background(chunk)) return;
     while (chunk.file) finish_read(reader_->reap());
   }
 
@@ -121,8 +125,22 @@ class Worker {
 
   void go_on(Chunk& chunk) {
     if (!chunk.unread.empty()) return submit(chunk);
-    sum(chunk.task, job_.on_host(*chunk.task.slot, chunk.task.begin));
-    close(chunk);
+    close_arrived();
+    arrived_ = &chunk;
+    // Many disks finish all their reads at once, and would stand idle during the CRC: the next read goes
+    // first.
+    if (!goes_on_in_background(chunk)) close_arrived();
+  }
+
+  [[nodiscard]] bool goes_on_in_background(const Chunk& chunk) const {
+    return chunk.direct && reader_->is_asynchronous();
+  }
+
+  void close_arrived() {
+    if (Chunk* chunk = std::exchange(arrived_, nullptr)) {
+      sum(chunk->task, job_.on_host(*chunk->task.slot, chunk->task.begin));
+      close(*chunk);
+    }
   }
 
   void sum(const Task& task, const std::byte* data) {
@@ -182,6 +200,7 @@ class Worker {
   Job& job_;
   std::vector<Chunk> chunks_;
   std::size_t reading_ = 0;
+  Chunk* arrived_ = nullptr;  ///< read, but not yet summed
   std::vector<Piece> pieces_;
   Delivery delivery_;
   std::optional<MappingGuard> guard_;

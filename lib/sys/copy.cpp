@@ -51,7 +51,6 @@ void copy_into_cache(std::byte* to, const std::byte* from, std::size_t bytes) {
 void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes) {
 #ifdef __SSE2__
   copy_in_stretches<8>(to, from, bytes, [](std::byte* target, const std::byte* source) {
-
 #pragma GCC unroll 4
     for (std::size_t i = 0; i < line / sizeof(__m128i); ++i) {
       _mm_stream_si128(reinterpret_cast<__m128i*>(target) + i,
