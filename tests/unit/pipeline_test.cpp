@@ -20,6 +20,8 @@ struct ReadFaults {
   unsigned seed = 0;
   long failed_read = 0;
   long flipped_read = 0;
+  bool whole_reads = false;
+  std::atomic<long> submitted = 0;
   std::atomic<long> reads = 0;
 };
 
@@ -31,6 +33,7 @@ class UnrulyReader final : public Reader {
   void submit(const Read& read) override {
     std::ranges::fill(read.into, std::byte{0xee});
     waiting_.push_back(read);
+    ++faults_.submitted;
   }
 
   Completion reap() override {
@@ -39,7 +42,7 @@ class UnrulyReader final : public Reader {
     waiting_.pop_back();
     const long number = ++faults_.reads;
     if (number == faults_.failed_read) return {read.tag, -EIO};
-    const auto dice = number == faults_.flipped_read ? 15 : random_() % 16;
+    const auto dice = number == faults_.flipped_read || faults_.whole_reads ? 15 : random_() % 16;
     if (dice < 2) return {read.tag, dice == 0 ? -EINTR : -EAGAIN};
     if (dice == 2) std::this_thread::sleep_for(std::chrono::microseconds(random_() % 300));
     const std::size_t bytes = dice < 6 ? 1 + (random_() % read.into.size()) : read.into.size();
@@ -109,6 +112,15 @@ class Trial {
     plan_->settings.copies_past_cache = past_cache;
   }
 
+  void read_one_step_at_a_time() {
+    PipelineSettings& settings = plan_->settings;
+    settings.threads = settings.depth = 1;
+    settings.slots = 2;
+    settings.chunk_bytes = MiB;
+    reads.whole_reads = true;
+  }
+
+  [[nodiscard]] bool reads_directly() const { return plan_->settings.direct == Direct::on; }
   [[nodiscard]] const Schedule& schedule() const { return plan_->schedule; }
 
   ReadFaults reads;
@@ -176,6 +188,14 @@ TEST_CASE("no slot or scratch memory is reused early, whatever the order and len
     CHECK(mapped.run(Verify::full).proof == Proof::recomputed);
     CHECK(mapped.reads.reads == 0);
   }
+}
+
+TEST_CASE("the disk gets its next read before the last one is dealt with, and the page cache after") {
+  Trial trial(GENERATE(0, 1), {});
+  trial.read_one_step_at_a_time();
+  trial.faults.failed_upload = 1;
+  message_of(Failure::system, [&] { trial.run(Verify::fast); });
+  CHECK(trial.reads.submitted == (trial.reads_directly() ? 2 : 1));
 }
 
 TEST_CASE("a round's scales wait until the weights before them no longer need their memory") {
