@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "pipeline/devices.hpp"
+#include "sys/copy.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
 #include "sys/stopwatch.hpp"
@@ -93,28 +94,13 @@ std::uint64_t size_slots(PlanState& plan, Io io, bool cold, unsigned shrink) {
   plan.limits.hold_window_bytes = on_host || options.stream ? window : 4 * window;
 
   // A slot may need as much again for gathering, and when streaming four times as much for widened results.
-  const bool gathers = !on_host && (several || !plan.layout.has_all_ranks());
+  const bool gathers = !on_host && slots_gather(plan.layout, plan.devices.size());
   const bool widens = options.dtype || options.dequantize;
   const std::uint64_t results = options.stream ? (widens ? 4 : 1) : 0;
   const std::uint64_t slot_bytes = settings.slots * (window + (256 * KiB));
   const std::uint64_t on_device = (slot_bytes * (1 + results)) + (8 * MiB);
   plan.limits.hold_slack_bytes = memory_beyond_tensors - std::min(memory_beyond_tensors, on_device);
   return on_device + (gathers ? slot_bytes : 0);
-}
-
-/// How cached bytes reach a slot. Up to 8 threads can't fill a bus, so each should copy as fast as a core
-/// can. More would wait for the memory, and for each other's page faults: then the slots are best kept in the
-/// L3 cache, and small pages are best left unmapped, unless one rank's many short rows would take a system
-/// call each.
-void choose_copying(PlanState& plan) {
-  PipelineSettings& settings = plan.settings;
-  const bool few_threads = settings.threads <= 8;
-  const bool short_rows = !plan.layout.has_all_ranks();
-  if (plan.options.io == Io::mmap) settings.mapping = Mapping::always;
-  if (plan.options.io == Io::automatic)
-    settings.mapping =
-        few_threads || short_rows ? Mapping::where_cached : Mapping::where_cached_in_huge_pages;
-  settings.copies_past_cache = few_threads && plan.devices.front().id.kind != DeviceKind::cpu;
 }
 
 }  // namespace
@@ -135,7 +121,10 @@ void tune(PlanState& plan) {
   settings.check_finite = options.check_finite;
   settings.stream = options.stream;
   settings.saves = options.stream && !options.save.empty();
-  choose_copying(plan);
+  if (options.io == Io::mmap) settings.mapping = Mapping::always;
+  if (options.io == Io::automatic) settings.mapping = Mapping::where_cached;
+  settings.copies_past_cache =
+      settings.threads <= most_threads_past_cache && plan.devices.front().id.kind != DeviceKind::cpu;
   settings.make_reader = [io](unsigned reads) { return make_reader(io, reads); };
 
   plan.report.io = io;

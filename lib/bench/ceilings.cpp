@@ -135,11 +135,12 @@ class ReadProbe {
     std::uint64_t offset;
   };
 
-  /// As a load with few threads copies cached bytes.
-  static std::uint64_t copy(const MappingGuard& guard, const Read& read) {
+  /// As a load copies cached bytes.
+  [[nodiscard]] std::uint64_t copy(const MappingGuard& guard, const Read& read) const {
+    const auto copy_bytes = pattern_.threads <= most_threads_past_cache ? copy_past_cache : copy_into_cache;
     const std::uint64_t bytes = std::min(read.into.size(), read.file->size() - read.offset);
     guard.visit(*read.file,
-                [&](const std::byte* file) { copy_past_cache(read.into.data(), file + read.offset, bytes); });
+                [&](const std::byte* file) { copy_bytes(read.into.data(), file + read.offset, bytes); });
     read.file->release(read.offset, read.offset + bytes);
     return bytes;
   }

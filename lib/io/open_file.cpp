@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <sys/vfs.h>
@@ -105,27 +104,6 @@ const std::byte* OpenFile::mapped() const {
   }
   if (!mapping_used_) mapping_used_ = true;
   return mapping_.get();
-}
-
-bool OpenFile::maps_in_huge_pages() const {
-  std::call_once(mapping_tried_, [&] {
-    const std::uint64_t begin = round_down(size_ / 2, huge_page_bytes);
-    const std::uint64_t middle = begin + (huge_page_bytes / 2);
-    if (!mapping_ || size_ < 4 * huge_page_bytes) return;
-    if (page_is_cached(begin) != Cached::yes || page_is_cached(middle) != Cached::yes) return;
-    const auto faults = [] {
-      rusage usage{};
-      getrusage(RUSAGE_THREAD, &usage);
-      return usage.ru_minflt + usage.ru_majflt;
-    };
-    const auto touch = [&](std::uint64_t offset) {
-      return madvise(mapping_.get() + offset, 1, MADV_POPULATE_READ) == 0;
-    };
-    if (!touch(begin)) return;
-    const long before = faults();
-    maps_in_huge_pages_ = touch(middle) && faults() == before;
-  });
-  return maps_in_huge_pages_;
 }
 
 void OpenFile::release(std::uint64_t begin, std::uint64_t end) const {

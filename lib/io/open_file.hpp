@@ -46,10 +46,6 @@ class OpenFile {
   /// The whole file, to be touched under a MappingGuard. Throws Error (system) if it could not be mapped.
   [[nodiscard]] const std::byte* mapped() const;
 
-  /// Whether the page cache holds the file in huge pages, so that a mapping takes one fault for 2 MiB,
-  /// not 32.
-  [[nodiscard]] bool maps_in_huge_pages() const;
-
   /// Unmaps what reading a range through mapped() brought in, so that the process doesn't grow with the file.
   void release(std::uint64_t begin, std::uint64_t end) const;
 
@@ -61,8 +57,6 @@ class OpenFile {
   std::shared_ptr<std::byte> mapping_;
   int mapping_error_ = 0;
   mutable std::atomic<bool> mapping_used_ = false;
-  mutable std::once_flag mapping_tried_;
-  mutable bool maps_in_huge_pages_ = false;
   bool in_memory_ = false;
   bool has_holes_ = false;
   bool reads_without_waiting_ = false;

@@ -139,8 +139,7 @@ WorkspaceMap::WorkspaceMap(const Layout& layout, const Schedule& schedule, const
       tally_bytes(round_up(std::ranges::max(schedule.tally_counts) * sizeof(Tally), tensor_alignment)),
       arrival_bytes(round_up(schedule.steps.size() * sizeof(std::uint32_t), tensor_alignment)),
       scratch_bytes(schedule.scratch_bytes) {
-  const bool a_device_keeps_all = schedule.tally_counts.size() == 1 && layout.has_all_ranks();
-  if (!on_host && !a_device_keeps_all) pack_bytes = window_bytes;
+  if (!on_host && slots_gather(layout, schedule.tally_counts.size())) pack_bytes = window_bytes;
   if (!on_host && settings.saves) download_bytes = output_bytes;
   const std::uint64_t reads = slots * (read_bytes == 0 ? 1 : divide_up(window_bytes, read_bytes));
   threads = std::min<std::uint64_t>(settings.threads, reads);

@@ -17,7 +17,7 @@
 namespace fst {
 
 /// Which reads through the page cache are copies from a mapping, rather than a Reader's.
-enum class Mapping : std::uint8_t { never, where_cached_in_huge_pages, where_cached, always };
+enum class Mapping : std::uint8_t { never, where_cached, always };
 
 struct PipelineSettings {
   unsigned threads = 1;
@@ -34,6 +34,11 @@ struct PipelineSettings {
   std::function<std::unique_ptr<Reader>(unsigned depth)> make_reader;
   DeviceReader* gds = nullptr;  ///< if set, it reads instead
 };
+
+/// Whether a GPU keeps only some of a step's bytes, which are then gathered before they cross the bus.
+inline bool slots_gather(const Layout& layout, std::size_t devices) {
+  return devices > 1 || !layout.has_all_ranks();
+}
 
 /// The sizes of a load's buffers.
 struct WorkspaceMap {

@@ -81,8 +81,7 @@ class Worker {
     const Mapping mapping = job_.settings.mapping;
     if (mapping == Mapping::never) return false;
     if (mapping == Mapping::always) return true;
-    return cached == Cached::yes && file.is_safe_to_map() &&
-           (mapping == Mapping::where_cached || file.maps_in_huge_pages()) && guard().is_armed();
+    return cached == Cached::yes && file.is_safe_to_map() && guard().is_armed();
   }
 
   /// Made when first needed, so that a cold load leaves signals alone.

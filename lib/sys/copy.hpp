@@ -9,8 +9,11 @@ namespace fst {
 /// Leaves the target in the cache, where a device that reads it soon finds it.
 void copy_into_cache(std::byte* to, const std::byte* from, std::size_t bytes);
 
-/// Leaves the source in this core's cache and never fetches the target. That is faster for the core, but
-/// makes three times the traffic to memory once a device has read the target.
+/// Leaves the source in this core's cache and never fetches the target. That is faster for the core, but the
+/// target goes out to memory, and a device must read it from there.
 void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes);
+
+/// So few threads can't fill a bus, and each should copy as fast as it can. More would wait for the memory.
+constexpr unsigned most_threads_past_cache = 8;
 
 }  // namespace fst

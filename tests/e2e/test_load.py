@@ -95,6 +95,13 @@ def test_only_cold_ranges_bypass_the_page_cache(fst, blob):
     assert fst.report(blob, "--direct", "off")["bytes_read_direct"] == 0
 
 
+@pytest.mark.parametrize("threads", [2, 16])
+def test_cached_bytes_are_mapped_unless_an_engine_is_named(fst, blob, threads):
+    report = fst.report(blob, "--threads", threads, "--verify", "full")
+    assert report["bytes_read_mapped"] == report["bytes_read"]
+    assert fst.report(blob, "--threads", threads, "--io", "pread")["bytes_read_mapped"] == 0
+
+
 def test_the_report_keeps_its_contract(fst, blob):
     report = fst.report(blob)
     assert (report["schema"], report["status"], report["verify"]) == (1, "ok", "fast")

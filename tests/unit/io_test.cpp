@@ -43,7 +43,8 @@ class Handler {
 
 }  // namespace
 
-TEST_CASE("a copy past the cache writes its bytes and no others, at any size and alignment") {
+TEST_CASE("a copy in stretches writes its bytes and no others, at any size and alignment") {
+  const auto copy = GENERATE(&copy_into_cache, &copy_past_cache);
   std::mt19937 random(1);
   std::vector<std::byte> source(300 * KiB);
   std::ranges::generate(source, [&] { return static_cast<std::byte>(1 + (random() % 255)); });
@@ -54,7 +55,7 @@ TEST_CASE("a copy past the cache writes its bytes and no others, at any size and
     std::vector<std::byte> target(bytes + 400);
     std::vector<std::byte> expected = target;
     std::copy_n(source.data() + from, bytes, expected.data() + to);
-    copy_past_cache(target.data() + to, source.data() + from, bytes);
+    copy(target.data() + to, source.data() + from, bytes);
     INFO(bytes << " bytes from " << from << " to " << to);
     CHECK(std::memcmp(target.data(), expected.data(), target.size()) == 0);
   }
