@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "pipeline/devices.hpp"
+#include "schedule/holds.hpp"
 #include "sys/copy.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
@@ -67,8 +68,10 @@ unsigned default_threads(const PlanState& plan, Io io, bool cold) {
   return io == Io::gds || (cold && io == Io::pread) ? std::max(threads, plenty) : threads;
 }
 
-/// Sizes reads and slots, `shrink` times smaller than would be best, and gives the memory that they take.
-std::uint64_t size_slots(PlanState& plan, Io io, bool cold, unsigned shrink) {
+/// Sizes reads and slots so as to keep up to `in_flight` bytes at a disk, and gives the memory that they
+/// take. Below 64 MiB, reads and slots shrink with it.
+std::uint64_t size_slots(PlanState& plan, Io io, bool cold, std::uint64_t in_flight) {
+  const std::uint64_t shrink = divide_up(64 * MiB, in_flight);
   const Options& options = plan.options;
   PipelineSettings& settings = plan.settings;
   const bool on_host = plan.devices.front().id.kind == DeviceKind::cpu;
@@ -77,8 +80,7 @@ std::uint64_t size_slots(PlanState& plan, Io io, bool cold, unsigned shrink) {
   // A cached read should fit a core's L2 cache, for the CRC. A disk likes larger ones, and many: one that
   // finishes them in batches pauses after each.
   const std::uint64_t chunk = options.chunk_size != 0 ? options.chunk_size : (cold ? 4 * MiB : MiB) / shrink;
-  const std::uint64_t deep =
-      std::min<std::uint64_t>(64, divide_up(128 * MiB / shrink, settings.threads * chunk));
+  const std::uint64_t deep = std::clamp<std::uint64_t>(in_flight / (settings.threads * chunk), 1, 64);
   settings.chunk_bytes = chunk;
   settings.depth = options.queue_depth != 0 ? options.queue_depth : (cold && io == Io::uring ? deep : 1);
 
@@ -100,7 +102,20 @@ std::uint64_t size_slots(PlanState& plan, Io io, bool cold, unsigned shrink) {
   const std::uint64_t slot_bytes = settings.slots * (window + (256 * KiB));
   const std::uint64_t on_device = (slot_bytes * (1 + results)) + (8 * MiB);
   plan.limits.hold_slack_bytes = memory_beyond_tensors - std::min(memory_beyond_tensors, on_device);
-  return on_device + (gathers ? slot_bytes : 0);
+  return on_device + std::max(gathers ? slot_bytes : 0, holds_weights ? least_hold_slack(plan.limits) : 0);
+}
+
+/// How cached bytes reach a slot. A mapping is unmapped after each step, which interrupts every thread. On
+/// the host steps are small, so many threads read instead, unless one rank's many short rows would take a
+/// system call each.
+void choose_copying(PlanState& plan) {
+  PipelineSettings& settings = plan.settings;
+  const bool on_host = plan.devices.front().id.kind == DeviceKind::cpu;
+  const bool few_threads = settings.threads <= most_threads_past_cache;
+  if (plan.options.io == Io::mmap) settings.mapping = Mapping::always;
+  if (plan.options.io == Io::automatic && (!on_host || few_threads || !plan.layout.has_all_ranks()))
+    settings.mapping = Mapping::where_cached;
+  settings.copies_past_cache = few_threads && !on_host;
 }
 
 }  // namespace
@@ -113,18 +128,15 @@ void tune(PlanState& plan) {
   const Io io = choose_engine(plan, files, cold);
 
   settings.threads = options.threads != 0 ? options.threads : default_threads(plan, io, cold);
-  for (unsigned shrink = 1; size_slots(plan, io, cold, shrink) > memory_beyond_tensors && shrink < 16;)
-    shrink *= 2;
+  std::uint64_t in_flight = 128 * MiB;
+  while (size_slots(plan, io, cold, in_flight) > memory_beyond_tensors && in_flight > 4 * MiB) in_flight /= 2;
 
   settings.direct = io == Io::mmap ? Direct::off : options.direct;
   settings.checksums = options.verify != Verify::off;
   settings.check_finite = options.check_finite;
   settings.stream = options.stream;
   settings.saves = options.stream && !options.save.empty();
-  if (options.io == Io::mmap) settings.mapping = Mapping::always;
-  if (options.io == Io::automatic) settings.mapping = Mapping::where_cached;
-  settings.copies_past_cache =
-      settings.threads <= most_threads_past_cache && plan.devices.front().id.kind != DeviceKind::cpu;
+  choose_copying(plan);
   settings.make_reader = [io](unsigned reads) { return make_reader(io, reads); };
 
   plan.report.io = io;

@@ -18,10 +18,8 @@ class HoldRing {
       largest = std::max(largest, ring_bytes(i));
       total += ring_bytes(i);
     }
-    // With this much, no step overwrites a weight whose conversion would have to wait for that same step.
-    const std::uint64_t least_slack = (2 * held_bytes_a_step(limits)) + limits.hold_window_bytes;
-    size_ = std::min(total,
-                     largest + round_down(std::max(least_slack, limits.hold_slack_bytes), tensor_alignment));
+    const std::uint64_t slack = std::max(least_hold_slack(limits), limits.hold_slack_bytes);
+    size_ = std::min(total, largest + round_down(slack, tensor_alignment));
     std::uint64_t start = 0;
     for (std::uint32_t i = 0; i < weights_.size(); start += ring_bytes(i++)) {
       if (ring_bytes(i) == 0) continue;

@@ -13,6 +13,12 @@ inline std::uint64_t bytes_in_ring(const Hold* hold, const SourceTensor& source)
 /// The most that the weights which join a step midway may take of the ring.
 inline std::uint64_t held_bytes_a_step(const ScheduleLimits& limits) { return 2 * limits.window_bytes; }
 
+/// With this much ring beyond the largest weight, no step overwrites a weight whose conversion would have to
+/// wait for that same step.
+inline std::uint64_t least_hold_slack(const ScheduleLimits& limits) {
+  return (2 * held_bytes_a_step(limits)) + limits.hold_window_bytes;
+}
+
 /// Decides which sources are held and on which devices, and gives peaks and scales their places.
 void choose_holds(const Catalog& catalog, const Layout& layout, const ScheduleLimits& limits,
                   Schedule& schedule);

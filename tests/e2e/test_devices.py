@@ -90,6 +90,22 @@ def test_a_gigabyte_of_scales_takes_turns_in_bounded_memory(fst, tmp_path):
         assert report["staging_device_bytes"] <= 256 << 20 and report["bytes_read"] == 128 * (72 << 20)
 
 
+@pytest.mark.parametrize(
+    "options", ["", "--tp 4 --rank 1", "--stream --dtype f32", "--quantize fp8 --scale tensor"]
+)
+def test_a_cold_load_stays_within_its_memory_on_any_number_of_cpus(fst, tmp_path, options):
+    weights = {f"model.layers.{i}.mlp.down_proj.weight": ("BF16", [4096, 4096]) for i in range(64)}
+    write_sparse(tmp_path / "model.safetensors", weights)
+    config = {"model_type": "llama", "hidden_size": 4096, "num_attention_heads": 32}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    held_weight = 32 << 20 if "--scale" in options else 0
+    cold = [tmp_path, "--dry-run", "--device", "cuda", "--direct", "on", *options.split()]
+    for threads in range(1, 33):
+        report = fst.report(*cold, "--threads", threads, env=simulated())
+        assert report["staging_host_bytes"] <= 256 << 20
+        assert report["staging_device_bytes"] - held_weight <= 256 << 20
+
+
 @pytest.mark.parametrize(("architecture", "dtype"), [("gfx942", "F8_E4M3FNUZ"), ("gfx950", "F8_E4M3")])
 def test_fp8_auto_follows_the_architecture(fst, tmp_path, architecture, dtype):
     tensors = {"p.weight": ("F8_E4M3", [2, 2], b"abcd"), "p.weight_scale": ("F32", [], b"\0\0\x80?")}
