@@ -63,7 +63,6 @@ class SlotPool {
  private:
   Task find_task(bool may_read);
   [[nodiscard]] bool is_winding_down() const;
-
   void start_step();
   void retire(Slot& slot);
 

@@ -126,8 +126,7 @@ class Worker {
     if (!chunk.unread.empty()) return submit(chunk);
     close_arrived();
     arrived_ = &chunk;
-    // Many disks finish all their reads at once, and would stand idle during the CRC: the next read goes
-    // first.
+    // A disk that finishes its reads in batches would stand idle during the CRC, so the next read goes first.
     if (!goes_on_in_background(chunk)) close_arrived();
   }
 
