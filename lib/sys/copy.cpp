@@ -12,7 +12,7 @@
 namespace fst {
 namespace {
 
-constexpr std::size_t line = 64;
+constexpr std::size_t line_bytes = 64;
 
 /// Gives `copy_line` the target's whole lines from each of the stretches in turn.
 template <std::size_t stretches, class CopyLine>
@@ -22,20 +22,20 @@ void copy_in_stretches(std::byte* to, const std::byte* from, std::size_t bytes, 
     std::memcpy(to, from, bytes);
     return;
   }
-  const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % line;
+  const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % line_bytes;
   // Stretches at the same place in their pages would look to the CPU as if they overlapped, and wait.
   const std::size_t stride = round_down((bytes - head) / stretches, page) - (page / stretches);
 
   std::memcpy(to, from, head);
-  for (std::size_t along = head; along < head + stride; along += line) {
+  for (std::size_t along = head; along < head + stride; along += line_bytes) {
     for (std::size_t stretch = 0; stretch < stretches; ++stretch) {
       const std::size_t at = along + (stretch * stride);
-      __builtin_prefetch(from + at + (8 * line));
+      __builtin_prefetch(from + at + (8 * line_bytes));
       copy_line(to + at, from + at);
     }
   }
   std::size_t done = head + (stretches * stride);
-  for (; done + line <= bytes; done += line) copy_line(to + done, from + done);
+  for (; done + line_bytes <= bytes; done += line_bytes) copy_line(to + done, from + done);
   std::memcpy(to + done, from + done, bytes - done);
 }
 
@@ -43,8 +43,8 @@ void copy_in_stretches(std::byte* to, const std::byte* from, std::size_t bytes, 
 
 void copy_into_cache(std::byte* to, const std::byte* from, std::size_t bytes) {
   copy_in_stretches<4>(to, from, bytes, [](std::byte* target, const std::byte* source) {
-    __builtin_prefetch(target + (4 * line), 1);
-    std::memcpy(target, source, line);
+    __builtin_prefetch(target + (4 * line_bytes), 1);
+    std::memcpy(target, source, line_bytes);
   });
 }
 
@@ -52,7 +52,7 @@ void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes) {
 #ifdef __SSE2__
   copy_in_stretches<8>(to, from, bytes, [](std::byte* target, const std::byte* source) {
 #pragma GCC unroll 4
-    for (std::size_t i = 0; i < line / sizeof(__m128i); ++i) {
+    for (std::size_t i = 0; i < line_bytes / sizeof(__m128i); ++i) {
       _mm_stream_si128(reinterpret_cast<__m128i*>(target) + i,
                        _mm_loadu_si128(reinterpret_cast<const __m128i*>(source) + i));
     }
