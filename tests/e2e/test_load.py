@@ -97,7 +97,7 @@ def test_only_cold_ranges_bypass_the_page_cache(fst, blob):
 
 @pytest.mark.parametrize("threads", [2, 16])
 def test_cached_bytes_are_mapped_except_by_many_threads_on_the_host(fst, blob, threads):
-    no_handler = os.environ | {"ASAN_OPTIONS": "handle_sigbus=0"}  # nothing is mapped beside another's
+    no_handler = {"ASAN_OPTIONS": "handle_sigbus=0"}  # nothing is mapped beside another's
     report = fst.report(blob, "--threads", threads, "--verify", "full", env=no_handler)
     assert report["bytes_read_mapped"] == (0 if (DEVICE, threads) == ("cpu", 16) else report["bytes_read"])
     assert fst.report(blob, "--threads", threads, "--io", "pread")["bytes_read_mapped"] == 0
