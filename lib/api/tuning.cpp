@@ -68,6 +68,16 @@ unsigned default_threads(const PlanState& plan, Io io, bool cold) {
   return io == Io::gds || (cold && io == Io::pread) ? std::max(threads, plenty) : threads;
 }
 
+bool holds_weights(const Options& options) { return options.quantize && options.scale == Scale::tensor; }
+
+/// Beyond those being filled, a few slots keep the bus busy; more would outgrow the L3 cache and be slow to
+/// pin. The host has no bus, but its cold reads start before the last ones are summed.
+unsigned spare_slots(const PlanState& plan, bool cold) {
+  if (plan.devices.front().id.kind == DeviceKind::cpu) return cold ? 4 : 0;
+  if (plan.devices.size() > 1) return 8;
+  return holds_weights(plan.options) ? 6 : 4;
+}
+
 /// Sizes reads and slots so as to keep up to `in_flight` bytes at a disk, and gives the memory that they
 /// take. Below 64 MiB, reads and slots shrink with it.
 std::uint64_t size_slots(PlanState& plan, Io io, bool cold, std::uint64_t in_flight) {
@@ -75,7 +85,6 @@ std::uint64_t size_slots(PlanState& plan, Io io, bool cold, std::uint64_t in_fli
   const Options& options = plan.options;
   PipelineSettings& settings = plan.settings;
   const bool on_host = plan.devices.front().id.kind == DeviceKind::cpu;
-  const bool several = plan.devices.size() > 1;
 
   // A cached read should fit a core's L2 cache, for the CRC. A disk likes larger ones, and many: one that
   // finishes them in batches pauses after each.
@@ -84,14 +93,11 @@ std::uint64_t size_slots(PlanState& plan, Io io, bool cold, std::uint64_t in_fli
   settings.chunk_bytes = chunk;
   settings.depth = options.queue_depth != 0 ? options.queue_depth : (cold && io == Io::uring ? deep : 1);
 
-  // A copy costs about 3 microseconds beyond its bytes, so it takes 8 MiB to reach 98% of PCIe 5. Beyond
-  // those being filled, a few slots keep the bus busy; more would outgrow the L3 cache and be slow to pin.
+  // A copy costs about 3 microseconds beyond its bytes, so it takes 8 MiB to reach 98% of PCIe 5.
   const std::uint64_t window = on_host ? chunk : std::clamp(8 * MiB / shrink, chunk, 16 * chunk);
   const std::uint64_t filling =
       divide_up(settings.threads * (io == Io::gds ? window : settings.depth * chunk), window);
-  const bool holds_weights = options.quantize && options.scale == Scale::tensor;
-  const unsigned spare_on_host = cold ? 4 : 0;  // for the reads that start before the last ones are summed
-  settings.slots = filling + (on_host ? spare_on_host : (several ? 8 : (holds_weights ? 6 : 4)));
+  settings.slots = filling + spare_slots(plan, cold);
   plan.limits.window_bytes = window;
   plan.limits.hold_window_bytes = on_host || options.stream ? window : 4 * window;
 
@@ -102,7 +108,8 @@ std::uint64_t size_slots(PlanState& plan, Io io, bool cold, std::uint64_t in_fli
   const std::uint64_t slot_bytes = settings.slots * (window + (256 * KiB));
   const std::uint64_t on_device = (slot_bytes * (1 + results)) + (8 * MiB);
   plan.limits.hold_slack_bytes = memory_beyond_tensors - std::min(memory_beyond_tensors, on_device);
-  return on_device + std::max(gathers ? slot_bytes : 0, holds_weights ? least_hold_slack(plan.limits) : 0);
+  const std::uint64_t for_holds = holds_weights(options) ? least_hold_slack(plan.limits) : 0;
+  return on_device + std::max(gathers ? slot_bytes : 0, for_holds);
 }
 
 /// How cached bytes reach a slot. A mapping is unmapped after each step, which interrupts every thread. On

@@ -19,24 +19,6 @@ const std::string* metadata_value(const Header& header, std::string_view name) {
   return found == header.metadata.rend() ? nullptr : &found->value;
 }
 
-}  // namespace
-
-std::vector<MetadataEntry> metadata_of(const Stamp& stamp) {
-  std::vector<MetadataEntry> metadata = {{"fst.version", std::to_string(saved_format_version)},
-                                         {"fst.tp", std::to_string(stamp.tp)},
-                                         {"fst.rank", std::to_string(stamp.place.rank)},
-                                         {"fst.part", std::to_string(stamp.place.part)},
-                                         {"fst.parts", std::to_string(stamp.parts)},
-                                         {"fst.set", stamp.set},
-                                         {"fst.rank_digest", stamp.rank_digest},
-                                         {"fst.settings", stamp.settings}};
-  if (stamp.vllm_layout) metadata.push_back({"fst.layout", "vllm"});
-  if (stamp.fnuz_cache_scales) metadata.push_back({"fst.cache_scales", "fnuz"});
-  return metadata;
-}
-
-std::string stored_crc_key(std::string_view tensor) { return std::string("fst.crc32.").append(tensor); }
-
 std::optional<Stamp> stamp_of(const Header& header) {
   if (metadata_value(header, "fst.version") == nullptr) return std::nullopt;
   const auto text = [&](std::string_view name) {
@@ -72,6 +54,24 @@ std::optional<Stamp> stamp_of(const Header& header) {
                optional_text("fst.layout") == "vllm",
                optional_text("fst.cache_scales") == "fnuz"};
 }
+
+}  // namespace
+
+std::vector<MetadataEntry> metadata_of(const Stamp& stamp) {
+  std::vector<MetadataEntry> metadata = {{"fst.version", std::to_string(saved_format_version)},
+                                         {"fst.tp", std::to_string(stamp.tp)},
+                                         {"fst.rank", std::to_string(stamp.place.rank)},
+                                         {"fst.part", std::to_string(stamp.place.part)},
+                                         {"fst.parts", std::to_string(stamp.parts)},
+                                         {"fst.set", stamp.set},
+                                         {"fst.rank_digest", stamp.rank_digest},
+                                         {"fst.settings", stamp.settings}};
+  if (stamp.vllm_layout) metadata.push_back({"fst.layout", "vllm"});
+  if (stamp.fnuz_cache_scales) metadata.push_back({"fst.cache_scales", "fnuz"});
+  return metadata;
+}
+
+std::string stored_crc_key(std::string_view tensor) { return std::string("fst.crc32.").append(tensor); }
 
 std::optional<std::optional<Stamp>> peek_stamp(const std::string& path) {
   try {

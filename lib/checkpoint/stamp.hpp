@@ -31,13 +31,12 @@ struct Stamp {
 std::vector<MetadataEntry> metadata_of(const Stamp& stamp);
 std::string stored_crc_key(std::string_view tensor);
 
-/// Nothing if --save didn't write the file. Throws Error (checkpoint) if the stamp is damaged or too new.
-std::optional<Stamp> stamp_of(const Header& header);
-
-/// The same from a path, and nothing at all if the file is damaged, which is for its loader to report.
+/// A file's stamp, which is empty if --save didn't write it. Nothing at all if the file is damaged, which is
+/// for its loader to report.
 std::optional<std::optional<Stamp>> peek_stamp(const std::string& path);
 
 /// Gives a file that --save wrote its stamp, and its tensors their stored checksums. Leaves others alone.
+/// Throws Error (checkpoint) if the stamp is damaged or too new.
 void apply_stamp(Header& header);
 
 [[noreturn]] void refuse_stamp(const Header& header, std::string_view cause);
