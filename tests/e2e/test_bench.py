@@ -70,8 +70,9 @@ def test_every_cold_run_reaches_the_disk_and_other_files_stay_cached(model):
         return 512 * (resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock - before)
 
     neighbour = on_disk(model) / "neighbour.bin"
-    neighbour.write_bytes(bytes(LAYER_BYTES))
-    os.sync()
+    with neighbour.open("wb", buffering=0) as file:
+        file.write(bytes(LAYER_BYTES))
+        os.fsync(file)  # dirty pages could not be evicted anyway
     cold = [model, *QUICK, "--device", "cpu", "--cache", "cold", "--io", "mmap", "--runs"]
     one = disk_bytes(lambda: bench.report(*cold, 1))
     if one == 0:
