@@ -232,7 +232,8 @@ class Campaign {
 
 Results list_cases(const Team& team, const Sweep& sweep) {
   Results results{today(), describe_machine(team), sweep.runs, sweep.warmup};
-  if (const auto launcher = find_launcher(); launcher && launcher->world_size > team.size()) {
+  const auto launcher = find_launcher();
+  if (launcher && launcher->world_size > team.size()) {
     results.warn(
         fmt::format("{} seems to have started {} processes, but this one measured alone: only mpirun and "
                     "srun make them work together.",
@@ -245,7 +246,10 @@ Results list_cases(const Team& team, const Sweep& sweep) {
     if (team.size() > 1 && sweep.options.rank) {
       fail(Failure::usage, "Under a launcher each process is its own rank: drop --rank.");
     }
-    choose_devices(sweep.options.device, team.size() > 1);  // a missing device, before any file is written
+    // Before any file is written: a device may be missing, and opening one can take longer than an
+    // interrupted launcher leaves its processes for cleaning up.
+    const auto devices = choose_devices(sweep.options.device, team.size() > 1).devices;
+    if (launcher && team.size() > 1) open_devices({devices[launcher->local_rank % devices.size()]});
     unsigned tp = team.size();
     if (sweep.paths.empty()) {
       for (const std::uint64_t size : synthetic_sizes(sweep)) {

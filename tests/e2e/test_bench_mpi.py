@@ -54,18 +54,32 @@ def test_too_few_processes_are_refused_once(tmp_path):
     assert done.returncode == 2 and done.stderr.count("--tp 4 needs as many processes") == 1
 
 
+def run_with_a_faulty_rank(folder, fault, *options):
+    """A job on simulated GPUs, whose second process has this setting."""
+    shutil.copytree(SIMULATION, libraries := folder / "lib")
+    shutil.copy(BIN.parent / "lib" / "fst" / "libfst_mpi.so", libraries / "fst")
+    healthy = Bench("-n", 1, "env", f"LD_LIBRARY_PATH={libraries}")
+    faulty = Bench(*healthy.launcher, fault)
+    options = ["--device", "cuda", *QUICK, *options]
+    command = [*MPIRUN, *healthy.command(*options), ":", *faulty.command(*options)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
 @needs_mpi
 @needs_simulation
 def test_a_rank_that_fails_midway_ends_the_job_with_its_cause(tmp_path):
-    options = [write_llama(tmp_path), "--device", "cuda", "--json", *QUICK, "--runs", 5]
-    shutil.copytree(SIMULATION, libraries := tmp_path / "lib")
-    shutil.copy(BIN.parent / "lib" / "fst" / "libfst_mpi.so", libraries / "fst")
-    healthy = Bench("-n", 1, "env", f"LD_LIBRARY_PATH={libraries}")
-    faulty = Bench(*healthy.launcher, "FST_SIMULATED_FLIPPED_UPLOAD=3")
-    command = [*MPIRUN, *healthy.command(*options), ":", *faulty.command(*options)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    options = [write_llama(tmp_path), "--json", "--runs", 5]
+    done = run_with_a_faulty_rank(tmp_path, "FST_SIMULATED_FLIPPED_UPLOAD=3", *options)
     error = json.loads(done.stdout)["error"]
     assert done.returncode == 4 and error.startswith("rank 1 on ") and "mismatch" in error
+
+
+@needs_mpi
+@needs_simulation
+def test_a_job_opens_its_devices_before_it_writes_a_checkpoint(tmp_path):
+    done = run_with_a_faulty_rank(tmp_path, "FST_SIMULATED_RESERVED=1", "--size", "2MB", "--dir", tmp_path)
+    assert done.returncode == 5 and "device cuda:1 (sm_90) cannot be used" in done.stderr
+    assert "writing the synthetic checkpoint" not in done.stderr
 
 
 @needs_mpi

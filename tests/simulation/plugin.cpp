@@ -1,5 +1,6 @@
 // Four simulated GPUs as a plug-in, so that the real commands run their GPU path on any machine.
 #include "simulation/simulated_gpu.hpp"
+#include "sys/fail.hpp"
 #include "sys/text.hpp"
 
 namespace fst::test {
@@ -22,6 +23,7 @@ class SimulatedBackend final : public Backend {
   }
 
   std::shared_ptr<Device> open(int index) override {
+    if (setting("FST_SIMULATED_RESERVED") != 0) fail(Failure::unavailable, "it is reserved");
     DeviceFaults faults;
     faults.flipped_upload = setting("FST_SIMULATED_FLIPPED_UPLOAD");
     faults.flipped_kernel = setting("FST_SIMULATED_FLIPPED_KERNEL");
