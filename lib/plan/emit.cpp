@@ -54,6 +54,13 @@ struct Destination {
   bool padded = false;
 };
 
+/// A target's shape on the rank before, which the next one shares if its cut is as large.
+struct LatestShape {
+  std::uint64_t extent = 0;
+  std::uint64_t experts = 0;
+  Shape shape;
+};
+
 class Emitter {
  public:
   explicit Emitter(const Job& job) : job_(job), outputs_(job.layout.outputs), parts_(job.layout.parts) {}
@@ -89,8 +96,7 @@ class Emitter {
     reserve_large(parts_, parts);
   }
 
-  /// `latest` is the target's shape on the rank before, which ranks share when they can.
-  void add(const Target& target, unsigned rank, Shape& latest) {
+  void add(const Target& target, unsigned rank, LatestShape& latest) {
     const Item* items = &job_.items[target.first_item];
     const Item& first = items[0];
     Range experts{0, std::max(target.depth, 1U)};
@@ -103,17 +109,17 @@ class Emitter {
     std::uint64_t extent = 0;
     for (std::uint32_t slot = 0; slot < target.width; ++slot) extent += extent_on(items[slot], rank);
 
-    latest = shape_of(first, extent, target.depth > 0 ? experts.size() : 0, latest);
-    const std::uint64_t count = element_count(latest);
-    Output output{target.name,
-                  latest,
-                  first.dtype,
-                  rank,
-                  bytes_of(first.dtype, count),
-                  0,
-                  static_cast<std::uint32_t>(parts_.size())};
+    const Shape shape = shape_of(first, extent, target.depth > 0 ? experts.size() : 0, latest);
+    const std::uint64_t count = element_count(shape);
+    Output& output = outputs_.emplace_back();
+    output.name = target.name;
+    output.shape = shape;
+    output.dtype = first.dtype;
+    output.rank = rank;
+    output.bytes = bytes_of(first.dtype, count);
+    output.first_part = static_cast<std::uint32_t>(parts_.size());
     if (job_.options.pad_rows && count > 0 && takes_padding(first)) {
-      const std::uint64_t row_bytes = bytes_of(first.dtype, latest.back());
+      const std::uint64_t row_bytes = bytes_of(first.dtype, shape.back());
       if (row_bytes % padded_stride_multiple == 0) output.row_stride = row_bytes + row_padding;
     }
     Destination to{0, 0, extent, output.row_stride != 0};
@@ -123,16 +129,17 @@ class Emitter {
       for (const Item& item : std::span(items + expert * target.width, target.width)) place(item, rank, to);
     }
     output.part_count = static_cast<std::uint32_t>(parts_.size()) - output.first_part;
-    outputs_.push_back(output);
   }
 
-  Shape shape_of(const Item& item, std::uint64_t extent, std::uint64_t experts, Shape latest) {
+  Shape shape_of(const Item& item, std::uint64_t extent, std::uint64_t experts, LatestShape& latest) {
     if (item.axis == no_axis && experts == 0 && !item.transposed) return item.shape;
+    if (!latest.shape.empty() && latest.extent == extent && latest.experts == experts) return latest.shape;
     shape_.assign(item.shape.begin(), item.shape.end());
     if (item.axis != no_axis) shape_[item.axis] = extent;
     if (item.transposed) std::swap(shape_.end()[-2], shape_.back());
     if (experts > 0) shape_.insert(shape_.begin(), experts);
-    return std::ranges::equal(shape_, latest) ? latest : job_.keep(shape_);
+    latest = {extent, experts, job_.keep(shape_)};
+    return latest.shape;
   }
 
   void place(const Item& item, unsigned rank, Destination& to) {
@@ -150,40 +157,47 @@ class Emitter {
     to.at = after;
   }
 
+  /// A part of the newest output. Like outputs, parts are filled where they stay: copying a struct that was
+  /// just written stalls until every earlier store, to cold memory too, has landed.
+  Part& add_part(const Item& item) {
+    Part& part = parts_.emplace_back();
+    part.source = item.source;
+    part.output = static_cast<std::uint32_t>(outputs_.size() - 1);
+    part.conversion = item.conversion;
+    part.scale_source = item.scale_source;
+    part.grid = item.grid;
+    return part;
+  }
+
   void copy(const Item& item, const Around& source, Range range, const Destination& to) {
     if (range.size() == 0) return;
-    Part part{.source = item.source,
-              .output = static_cast<std::uint32_t>(outputs_.size()),
-              .conversion = item.conversion,
-              .scale_source = item.scale_source,
-              .grid = item.grid};
-    if (item.transposed) return copy_transposed(item, part, range, to);
+    if (item.transposed) return copy_transposed(item, range, to);
     const bool keeps_rows = to.padded || item.conversion >= Conversion::dequantize;
     const std::uint64_t row = last_dimension(item.shape);
     const bool along_rows = item.axis != no_axis && item.axis == std::ssize(item.shape) - 1;
     if (!keeps_rows || along_rows) {
+      Part& part = add_part(item);
       part.source_cols = source.extent * source.inner;
       part.rows = source.outer;
       part.col = range.begin * source.inner;
       part.cols = range.size() * source.inner;
       part.to = to.base + to.at * source.inner;
       part.to_pitch = to.extent * source.inner;
-      parts_.push_back(part);
       return;
     }
     // Whole rows, so a stack of matrices takes a part a matrix.
     check_pieces(parts_.size() + source.outer);
     const std::uint64_t rows_an_entry = source.inner / row;
-    part.source_cols = part.cols = part.to_pitch = row;
-    part.rows = range.size() * rows_an_entry;
     for (std::uint64_t outer = 0; outer < source.outer; ++outer) {
+      Part& part = add_part(item);
+      part.source_cols = part.cols = part.to_pitch = row;
+      part.rows = range.size() * rows_an_entry;
       part.row = (outer * source.extent + range.begin) * rows_an_entry;
       part.to = to.base + (outer * to.extent + to.at) * source.inner;
-      parts_.push_back(part);
     }
   }
 
-  void copy_transposed(const Item& item, Part part, Range range, const Destination& to) {
+  void copy_transposed(const Item& item, Range range, const Destination& to) {
     // As [matrices, rows, columns]: the ranges in the source, their places, and the destination's extents.
     const bool stack = item.shape.size() == 3;
     const std::uint64_t rows = item.shape.end()[-2];
@@ -197,24 +211,24 @@ class Emitter {
       extents[axis] = to.extent;
     }
     check_pieces(parts_.size() + from[0].size());
-    part.source_cols = item.shape.back();
-    part.rows = from[1].size();
-    part.col = from[2].begin;
-    part.cols = from[2].size();
-    // A single row, such as a channel's scales, lies in memory just as the column that it becomes.
-    part.transposed = extents[1] > 1;
-    part.to_pitch = part.transposed ? extents[1] : extents[2];
     for (std::uint64_t matrix = 0; matrix < from[0].size(); ++matrix) {
+      Part& part = add_part(item);
+      part.source_cols = item.shape.back();
       part.row = (from[0].begin + matrix) * rows + from[1].begin;
+      part.rows = from[1].size();
+      part.col = from[2].begin;
+      part.cols = from[2].size();
+      // A single row, such as a channel's scales, lies in memory just as the column that it becomes.
+      part.transposed = extents[1] > 1;
       part.to = to.base + ((at[0] + matrix) * extents[2] + at[2]) * extents[1] + at[1];
-      parts_.push_back(part);
+      part.to_pitch = part.transposed ? extents[1] : extents[2];
     }
   }
 
   const Job& job_;
   std::vector<Output>& outputs_;
   std::vector<Part>& parts_;
-  std::vector<Shape> latest_;
+  std::vector<LatestShape> latest_;
   std::vector<std::uint64_t> shape_;
 };
 
