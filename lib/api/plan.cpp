@@ -14,10 +14,21 @@ namespace {
 
 constexpr std::uint64_t rules_file_limit = MiB;
 
-void check_options(const Options& options) {
+/// A member that was assigned gets the limits and the rounding of one that was set from text.
+Options checked(Options options) {
+  const auto set_again = [&](std::string_view name, std::uint64_t number) {
+    if (number != 0) options.set(name, std::to_string(number));
+  };
+  set_again("threads", options.threads);
+  set_again("chunk-size", options.chunk_size);
+  set_again("queue-depth", options.queue_depth);
+  set_again("tp", options.tp);
+  if (options.dtype) options.set("dtype", name_of(*options.dtype));
+  if (options.quantize) options.set("quantize", name_of(*options.quantize));
   if (options.verify == Verify::off && (!options.check.empty() || !options.write_manifest.empty())) {
     fail(Failure::usage, "A manifest is made of checksums: drop --verify off.");
   }
+  return options;
 }
 
 /// Settles which ranks this process loads, and on which devices.
@@ -148,8 +159,7 @@ std::vector<std::string> Checkpoint::files() const {
 
 Plan::Plan(const Checkpoint& checkpoint, const Options& options) {
   const Stopwatch clock;
-  check_options(options);
-  auto plan = std::make_shared<detail::PlanState>(checkpoint.state_, options);
+  auto plan = std::make_shared<detail::PlanState>(checkpoint.state_, checked(options));
   const Catalog& catalog = plan->catalog();
   place_ranks(*plan);
   resolve_fp8(*plan);

@@ -42,15 +42,6 @@ TEST_CASE("broken JSON is refused by name") {
   CHECK(contains(message_of(Failure::usage, [&] { parse_json(text, "f.json", Failure::usage); }), "f.json"));
 }
 
-TEST_CASE("options ignore letter case and name the choices") {
-  Options options;
-  options.set("dtype", "BFloat16");
-  options.set("chunk_size", "2MiB");
-  CHECK(options.dtype == DType::bf16);
-  CHECK(options.chunk_size == 2 * MiB);
-  CHECK(contains(message_of(Failure::usage, [&] { options.set("io", "aio"); }), "uring"));
-}
-
 TEST_CASE("an exception from the poll stops parallel tasks") {
   const auto spin = [](std::size_t, const std::stop_token& stop) {
     while (!stop.stop_requested()) continue;

@@ -26,13 +26,13 @@ std::string_view name_of(Naming value);
 std::string_view name_of(Fp8 value);
 std::string_view name_of(Scale value);
 
-/// How to load. Each member is the fst-load option of the same name.
+/// How to load. Each member is the fst-load option of the same name, with the same limits.
 struct Options {
   std::string device = "auto";
   Io io = Io::automatic;
   Direct direct = Direct::automatic;
   unsigned threads = 0;          ///< 0: chosen for the machine, like the next two
-  std::uint64_t chunk_size = 0;  ///< bytes a read
+  std::uint64_t chunk_size = 0;  ///< bytes a read, rounded up to 4 KiB
   unsigned queue_depth = 0;      ///< reads in flight a thread
 
   std::vector<std::string> include;
