@@ -246,10 +246,6 @@ Results list_cases(const Team& team, const Sweep& sweep) {
     if (team.size() > 1 && sweep.options.rank) {
       fail(Failure::usage, "Under a launcher each process is its own rank: drop --rank.");
     }
-    // Before any file is written: a device may be missing, and opening one can take longer than an
-    // interrupted launcher leaves its processes for cleaning up.
-    const auto devices = choose_devices(sweep.options.device, team.size() > 1).devices;
-    if (launcher && team.size() > 1) open_devices({devices[launcher->local_rank % devices.size()]});
     unsigned tp = team.size();
     if (sweep.paths.empty()) {
       for (const std::uint64_t size : synthetic_sizes(sweep)) {
@@ -263,6 +259,12 @@ Results list_cases(const Team& team, const Sweep& sweep) {
     for (std::size_t subject = 0; subject < results.subjects.size(); ++subject) {
       add_cases(team, sweep, tp, subject, results);
     }
+    // Before any file is written: a device may be missing, and opening one can take longer than an
+    // interrupted launcher leaves its processes for cleaning up.
+    const auto devices = choose_devices(sweep.options.device, launcher.has_value()).devices;
+    const auto takes_part = [&](const Case& one) { return team.rank() < one.processes; };
+    if (launcher && std::ranges::any_of(results.cases, takes_part))
+      open_devices({devices[launcher->local_rank % devices.size()]});
   });
   return results;
 }

@@ -83,6 +83,13 @@ def test_a_job_opens_its_devices_before_it_writes_a_checkpoint(tmp_path):
 
 
 @needs_mpi
+@needs_simulation
+def test_a_process_that_no_case_uses_leaves_its_device_alone(tmp_path):
+    done = run_with_a_faulty_rank(tmp_path, "FST_SIMULATED_RESERVED=1", write_llama(tmp_path), "--tp", 1)
+    assert done.returncode == 0, done.stderr
+
+
+@needs_mpi
 def test_an_interrupted_job_removes_its_checkpoint(tmp_path):
     process = job(2).start_endless(tmp_path)
     process.send_signal(signal.SIGINT)
