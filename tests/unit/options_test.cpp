@@ -45,7 +45,8 @@ TEST_CASE("options ignore letter case and name the choices") {
 TEST_CASE("an assigned chunk size is rounded to whole blocks") {
   const auto [asked, used] = GENERATE(std::pair{5000U, 8192U}, std::pair{100'000U, 102'400U});
   const RandomFile file;
-  const Model model = load({file.path}, {.device = "cpu", .chunk_size = asked, .verify = Verify::off});
+  const Model model =
+      load({file.path}, {.device = "cpu", .io = Io::pread, .chunk_size = asked, .verify = Verify::off});
   const Tensor& tensor = model.at("w");
   CHECK(model.report().chunk_size == used);
   CHECK(std::ranges::equal(std::span(tensor.data.get(), tensor.bytes), std::as_bytes(std::span(file.data))));

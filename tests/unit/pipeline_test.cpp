@@ -225,7 +225,7 @@ TEST_CASE("every thread that waits on an iterator gets a tensor, however small t
   const std::string path =
       std::filesystem::temp_directory_path() / fmt::format("fst-turns-{}.safetensors", getpid());
   File::open_for_writing(path).write(0, std::as_bytes(std::span(contents)));
-  const Options options{.device = "cpu"};
+  const Options options{.device = "cpu", .io = Io::pread};
   TensorStream stream = Plan(Checkpoint({path}, options), options).iterate(1);
   std::atomic<unsigned> served = 0;
   parallel_for(count, count, [&](std::size_t, const std::stop_token&) { served += stream.next() ? 1 : 0; });
