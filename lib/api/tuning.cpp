@@ -75,7 +75,9 @@ bool holds_weights(const Options& options) { return options.quantize && options.
 unsigned spare_slots(const PlanState& plan, bool cold) {
   if (plan.devices.front().id.kind == DeviceKind::cpu) return cold ? 4 : 0;
   if (plan.devices.size() > 1) return 8;
-  return holds_weights(plan.options) ? 6 : 4;
+  // One thread gathers a rank's columns, which keeps the slot longer. A cold load needs the memory for reads.
+  const bool cuts_one_rank = !plan.layout.has_all_ranks() && plan.catalog().saved_tp == 0;
+  return (cuts_one_rank && !cold) || holds_weights(plan.options) ? 6 : 4;
 }
 
 /// Sizes reads and slots so as to keep up to `in_flight` bytes at a disk, and gives the memory that they
