@@ -1,6 +1,5 @@
 #include <fmt/core.h>
 
-#include <cstdlib>
 #include <filesystem>
 #include <map>
 #include <random>
@@ -11,22 +10,14 @@
 #include "checkpoint/index.hpp"
 #include "checkpoint/name_table.hpp"
 #include "support/catch.hpp"
+#include "support/temporary_folder.hpp"
 #include "sys/numbers.hpp"
 #include "verify/sha256.hpp"
 
 namespace fst::test {
 namespace {
 
-struct CheckpointFolder {
-  std::filesystem::path root;
-
-  CheckpointFolder() {
-    std::string pattern = std::filesystem::temp_directory_path() / "fst-checkpoint-XXXXXX";
-    REQUIRE(::mkdtemp(pattern.data()) != nullptr);
-    root = pattern;
-  }
-  ~CheckpointFolder() { std::filesystem::remove_all(root); }
-
+struct CheckpointFolder : TemporaryFolder {
   /// A sparse file of one tensor.
   void add(const std::string& name, std::uint64_t bytes) const {
     const std::string json =

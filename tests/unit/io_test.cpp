@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include <algorithm>
 #include <csignal>
 #include <cstring>
@@ -9,6 +7,7 @@
 
 #include "io/mapping.hpp"
 #include "support/catch.hpp"
+#include "support/temporary_folder.hpp"
 #include "sys/copy.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
@@ -62,12 +61,12 @@ TEST_CASE("a copy in stretches writes its bytes and no others, at any size and a
 }
 
 TEST_CASE("touching a truncated mapping is an error, again and again, in a thread that blocks signals too") {
-  const std::string path = std::filesystem::temp_directory_path() / fmt::format("fst-mapping-{}", getpid());
+  const TemporaryFolder folder;
+  const std::string path = folder.root / "mapped";
   const File written = File::open_for_writing(path);
   written.write(0, std::vector<std::byte>(MiB));
   const OpenFile file({path, written.identity(), 0});
   std::filesystem::resize_file(path, 100);
-  unlink(path.c_str());
 
   const Handler none(SIG_DFL);  // a sanitizer has one
   std::vector<std::string> messages;

@@ -1,14 +1,11 @@
 // Options as a C++ caller gives them: as text, or assigned.
-#include <unistd.h>
-
 #include <algorithm>
-#include <filesystem>
 #include <random>
 
 #include "checkpoint/header.hpp"
 #include "fst/fst.hpp"
 #include "support/catch.hpp"
-#include "sys/fail.hpp"
+#include "support/temporary_folder.hpp"
 #include "sys/numbers.hpp"
 
 namespace fst::test {
@@ -16,8 +13,8 @@ namespace {
 
 /// A file with one tensor of random bytes.
 struct RandomFile {
-  std::string path =
-      std::filesystem::temp_directory_path() / fmt::format("fst-options-{}.safetensors", getpid());
+  TemporaryFolder folder;
+  std::string path = folder.root / "model.safetensors";
   std::string data = std::string(3 * MiB, '\0');
 
   RandomFile() {
@@ -28,7 +25,6 @@ struct RandomFile {
     const std::string contents = encode_header(entries, {}, 8) + data;
     File::open_for_writing(path).write(0, std::as_bytes(std::span(contents)));
   }
-  ~RandomFile() { unlink(path.c_str()); }
 };
 
 }  // namespace

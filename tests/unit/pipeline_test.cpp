@@ -1,14 +1,12 @@
 // The pipeline between a reader and a GPU that both misbehave, on seeded schedules.
-#include <unistd.h>
-
 #include <cerrno>
-#include <filesystem>
 #include <thread>
 
 #include "api/state.hpp"
 #include "checkpoint/header.hpp"
 #include "simulation/simulated_gpu.hpp"
 #include "support/catch.hpp"
+#include "support/temporary_folder.hpp"
 #include "sys/fail.hpp"
 #include "sys/parallel.hpp"
 #include "verify/findings.hpp"
@@ -85,7 +83,6 @@ class Trial {
                        .make_reader = [this](unsigned) { return std::make_unique<UnrulyReader>(reads); }};
   }
   Trial(const Trial&) = delete;
-  ~Trial() { unlink(path_.c_str()); }
 
   Report run(Verify verify) {
     std::vector<std::shared_ptr<Device>> devices;
@@ -159,8 +156,8 @@ class Trial {
   std::mt19937_64 random_;
   unsigned device_count_;
   bool direct_works_ = false;
-  std::string path_ =
-      std::filesystem::temp_directory_path() / fmt::format("fst-trial-{}.safetensors", getpid());
+  TemporaryFolder folder_;
+  std::string path_ = folder_.root / "fst-trial.safetensors";
   std::shared_ptr<detail::CheckpointState> checkpoint_ = std::make_shared<detail::CheckpointState>();
   std::shared_ptr<detail::PlanState> plan_ = std::make_shared<detail::PlanState>();
 };
@@ -222,14 +219,13 @@ TEST_CASE("every thread that waits on an iterator gets a tensor, however small t
   std::vector<HeaderEntry> entries(count);
   for (unsigned i = 0; i < count; ++i) entries[i] = {names.substr(i, 1), DType::u8, shape};
   const std::string contents = encode_header(entries, {}, 8).append(count * MiB, 'x');
-  const std::string path =
-      std::filesystem::temp_directory_path() / fmt::format("fst-turns-{}.safetensors", getpid());
+  const TemporaryFolder folder;
+  const std::string path = folder.root / "model.safetensors";
   File::open_for_writing(path).write(0, std::as_bytes(std::span(contents)));
   const Options options{.device = "cpu", .io = Io::pread};
   TensorStream stream = Plan(Checkpoint({path}, options), options).iterate(1);
   std::atomic<unsigned> served = 0;
   parallel_for(count, count, [&](std::size_t, const std::stop_token&) { served += stream.next() ? 1 : 0; });
-  unlink(path.c_str());
   CHECK(served == count);
 }
 

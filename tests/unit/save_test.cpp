@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <filesystem>
@@ -13,6 +12,7 @@
 #include "save/saver.hpp"
 #include "save/shards.hpp"
 #include "support/catch.hpp"
+#include "support/temporary_folder.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/parallel.hpp"
@@ -25,8 +25,7 @@ std::uint32_t zlib_crc_of_text(const std::string& bytes) {
 }
 
 /// Outputs with their contents, and a folder to save them in.
-struct SaveCase {
-  std::filesystem::path root;
+struct SaveCase : TemporaryFolder {
   Catalog catalog;
   Layout layout;
   Options options;
@@ -36,15 +35,11 @@ struct SaveCase {
   std::mt19937_64 random{7};
 
   explicit SaveCase(unsigned tp) {
-    std::string pattern = std::filesystem::temp_directory_path() / "fst-save-XXXXXX";
-    REQUIRE(::mkdtemp(pattern.data()) != nullptr);
-    root = pattern;
     std::filesystem::create_directory(catalog.folder = root / "in");
     options.save = root / "out";
     layout.tp = tp;
     for (unsigned rank = 0; rank < tp; ++rank) layout.ranks.push_back(rank);
   }
-  ~SaveCase() { std::filesystem::remove_all(root); }
 
   void add(unsigned rank, DType type, std::uint64_t elements) {
     layout.outputs.push_back({.name = names.emplace_back(fmt::format("t\"{}", names.size())),
