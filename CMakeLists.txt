@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(fst VERSION 0.1.0 DESCRIPTION "Fast, verified loading of safetensors checkpoints" LANGUAGES CXX)
+project(fst VERSION 0.2.0 DESCRIPTION "Fast, verified loading of safetensors checkpoints" LANGUAGES CXX)
 
 include(lib/cmake/Settings.cmake)
 

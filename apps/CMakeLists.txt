@@ -1,5 +1,6 @@
 add_library(fst_command STATIC common/arguments.cpp common/command.cpp)
-target_link_libraries(fst_command PUBLIC fst fst_internal PRIVATE CLI11::CLI11 spdlog::spdlog)
+target_link_libraries(fst_command PUBLIC fst fst_sys PRIVATE CLI11::CLI11 spdlog::spdlog)
+target_include_directories(fst_command PUBLIC ${PROJECT_SOURCE_DIR})
 # Parsing takes microseconds however it is compiled, and optimising CLI11 takes half a minute.
 set_source_files_properties(common/arguments.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

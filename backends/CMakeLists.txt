@@ -1,17 +1,16 @@
-fst_component(host host PkgConfig::libisal)
-# No fused multiply-add, so that the host and the GPUs round alike.
-target_compile_options(fst_host PRIVATE -ffp-contract=off -fno-trapping-math -fopenmp-simd $<$<CONFIG:Release>:-O3>)
-
 set(FST_CUDA AUTO CACHE STRING "Build the CUDA plug-in: AUTO, ON or OFF")
 set(FST_HIP AUTO CACHE STRING "Build the HIP plug-in: AUTO, ON or OFF")
 set(FST_CUDA_ARCH all-major CACHE STRING "nvcc's -arch, such as native or sm_90")
 set(FST_HIP_ARCHS "gfx90a;gfx942;gfx1100" CACHE STRING "AMD architectures to build for")
 
+# A plug-in sees the headers of the back ends' layer, and links none of the library.
+set(plugin_headers $<TARGET_PROPERTY:fst_backends,INTERFACE_INCLUDE_DIRECTORIES>)
+
 # Builds gpu/ as libfst_NAME.so. The arguments after the name are the command that compiles a kernel file.
 # Both vendors go through it, since CMake's HIP language needs a whole ROCm tree, which distributions lack.
 function(fst_gpu_plugin name)
   add_library(fst_${name} MODULE gpu/gpu_backend.cpp)
-  target_include_directories(fst_${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/lib/include)
+  target_include_directories(fst_${name} PRIVATE ${plugin_headers})
   target_link_options(fst_${name} PRIVATE LINKER:--exclude-libs,ALL)
   set_target_properties(fst_${name} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${FST_PLUGIN_DIRECTORY} CXX_VISIBILITY_PRESET hidden)
@@ -19,9 +18,9 @@ function(fst_gpu_plugin name)
     set(source ${CMAKE_CURRENT_SOURCE_DIR}/gpu/${kernel}.cu)
     set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}_${kernel}.o)
     add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d
-      COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${ARGN} -std=c++20 -O3 -I${PROJECT_SOURCE_DIR}
-              -I${PROJECT_SOURCE_DIR}/lib/include -MD -MF ${object}.d -c ${source} -o ${object}
-      COMMENT "Building ${name} kernels from ${kernel}.cu" VERBATIM)
+      COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${ARGN} -std=c++20 -O3 "-I$<JOIN:${plugin_headers},;-I>"
+              -MD -MF ${object}.d -c ${source} -o ${object}
+      COMMENT "Building ${name} kernels from ${kernel}.cu" COMMAND_EXPAND_LISTS VERBATIM)
     target_sources(fst_${name} PRIVATE ${object})
   endforeach()
 endfunction()

@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "backends/op.hpp"
+#include "ops/op.hpp"
 #include "fst/system.hpp"
 
 namespace fst {

@@ -1,20 +1,43 @@
+include(cmake/Layers.cmake)
+
+# From the bottom up. docs/architecture.md says what each layer does.
+fst_layer(sys PUBLISHES dtype error diagnostic progress LIBRARIES simdjson::simdjson spdlog::spdlog ${CMAKE_DL_LIBS})
+fst_layer(options USES sys PUBLISHES options tensor)
+fst_layer(ops USES sys LIBRARIES PkgConfig::libisal)
+fst_layer(backends USES ops options PUBLISHES system copy
+  FOLDER ${PROJECT_SOURCE_DIR}/backends SOURCES ${PROJECT_SOURCE_DIR}/backends/host)
+fst_layer(devices USES backends)
+fst_layer(io USES options LIBRARIES PkgConfig::liburing)
+fst_layer(checkpoint USES io LIBRARIES simdjson::simdjson)
+fst_layer(plan USES checkpoint ops PUBLISHES copy)
+fst_layer(schedule USES plan)
+fst_layer(pipeline USES schedule backends)
+fst_layer(report USES options PUBLISHES report system)
+fst_layer(verify USES pipeline PUBLISHES report LIBRARIES OpenSSL::Crypto)
+fst_layer(save USES pipeline)
+fst_layer(api USES devices verify save report PUBLISHES fst)
+# fst-bench loads through the public API, and measures its ceilings with the lower layers.
+fst_layer(bench USES devices checkpoint report PUBLISHES fst)
+
+# No fused multiply-add, so that the host and the GPUs round alike.
+target_compile_options(fst_backends PRIVATE -ffp-contract=off -fno-trapping-math -fopenmp-simd $<$<CONFIG:Release>:-O3>)
+target_compile_definitions(fst_api PRIVATE FST_VERSION="${PROJECT_VERSION}")
+include(plan/rules/Embed.cmake)
+
+# The whole library, for libfst and for the tests of its insides. A linker takes from an archive only what is
+# called, and nothing calls much of the public API, so the layers that define it are given as objects.
+add_library(fst_whole INTERFACE)
+target_sources(fst_whole INTERFACE $<TARGET_OBJECTS:fst_api> $<TARGET_OBJECTS:fst_report> $<TARGET_OBJECTS:fst_options>)
+target_link_libraries(fst_whole INTERFACE fst_api)
+
+# The public structs may grow with each minor version, so a program must not run with another one's library.
+set(FST_SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} CACHE INTERNAL "")
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/cmake/exports.map)
 add_library(fst SHARED)
 add_library(fst::fst ALIAS fst)
-set_target_properties(fst PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+set_target_properties(fst PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${FST_SOVERSION} LINK_DEPENDS ${exports})
 target_compile_features(fst PUBLIC cxx_std_20)
 target_include_directories(fst PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-
-fst_component(sys sys simdjson::simdjson ${CMAKE_DL_LIBS})
-fst_component(checkpoint checkpoint simdjson::simdjson)
-fst_component(plan plan)
-fst_component(schedule schedule)
-fst_component(io io PkgConfig::liburing)
-fst_component(pipeline pipeline)
-fst_component(verify verify OpenSSL::Crypto)
-fst_component(save save)
-fst_component(report report)
-fst_component(api api)
-
-target_compile_definitions(fst_api PRIVATE FST_VERSION="${PROJECT_VERSION}")
-include(plan/rules/Embed.cmake)
+target_link_libraries(fst PRIVATE fst_whole)
+target_link_options(fst PRIVATE LINKER:--version-script=${exports})

@@ -11,19 +11,19 @@ set(CMAKE_BUILD_WITH_INSTALL_RPATH OFF)
 add_library(fst_catch OBJECT support/main.cpp)
 target_include_directories(fst_catch PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(fst_catch PUBLIC FST_CATCH_MAJOR=${Catch2_VERSION_MAJOR})
-target_link_libraries(fst_catch PUBLIC Catch2::Catch2 fst fst_internal ZLIB::ZLIB)
+target_link_libraries(fst_catch PUBLIC Catch2::Catch2 fst_sys ZLIB::ZLIB)
 # The code under test is in libfst, and optimising Catch2's macros would triple the build time.
 target_compile_options(fst_catch PUBLIC -O0)
 
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(fst-unit-tests ${unit_sources})
-target_link_libraries(fst-unit-tests PRIVATE fst_catch $<TARGET_NAME_IF_EXISTS:fst_bench>)
+target_link_libraries(fst-unit-tests PRIVATE fst_catch fst_bench fst_whole)
 add_test(NAME unit COMMAND fst-unit-tests)
 
 # One suite for every back end. Where the device is missing it exits 77, which CTest reports as a skip.
 file(GLOB conformance_sources CONFIGURE_DEPENDS conformance/*.cpp)
 add_executable(fst-conformance-tests ${conformance_sources})
-target_link_libraries(fst-conformance-tests PRIVATE fst_catch)
+target_link_libraries(fst-conformance-tests PRIVATE fst_catch fst fst_devices)
 foreach(device cpu cuda rocm)
   add_test(NAME conformance-${device} COMMAND fst-conformance-tests)
   set_tests_properties(conformance-${device} PROPERTIES ENVIRONMENT FST_TEST_DEVICE=${device} SKIP_RETURN_CODE 77)

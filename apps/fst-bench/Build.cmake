@@ -1,7 +1,4 @@
 set(bench_folder ${PROJECT_SOURCE_DIR}/lib/bench)
-file(GLOB bench_sources CONFIGURE_DEPENDS ${bench_folder}/*.cpp)
-add_library(fst_bench STATIC ${bench_sources})
-target_link_libraries(fst_bench PUBLIC fst fst_internal)
 
 add_executable(fst-bench fst-bench/main.cpp)
 target_link_libraries(fst-bench PRIVATE fst_bench fst_command)

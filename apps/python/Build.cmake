@@ -10,7 +10,7 @@ find_package(nanobind CONFIG REQUIRED PATHS ${nanobind_folder} NO_DEFAULT_PATH)
 
 set(package ${PROJECT_BINARY_DIR}/python/fstload)
 nanobind_add_module(fst_python NB_SUPPRESS_WARNINGS python/module.cpp python/dlpack.cpp)
-target_link_libraries(fst_python PRIVATE fst fst_internal)
+target_link_libraries(fst_python PRIVATE fst fst_sys)
 set_target_properties(fst_python PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/lib/fst")
 # RPATH, unlike RUNPATH, lets the interpreter's own be searched too. Under conda, that finds the libstdc++

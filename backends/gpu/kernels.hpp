@@ -2,9 +2,9 @@
 
 #include <span>
 
-#include "backends/crc_math.hpp"
+#include "ops/crc_math.hpp"
 #include "backends/gpu/vendor.hpp"
-#include "backends/op.hpp"
+#include "ops/op.hpp"
 
 namespace fst::gpu {
 

@@ -1,6 +1,6 @@
 // Ops on the GPU: copies move 16 bytes a thread at any alignment, and conversions an element a thread.
 #include "backends/gpu/tiles.cuh"
-#include "backends/numerics.hpp"
+#include "ops/numerics.hpp"
 
 namespace fst::gpu {
 namespace {

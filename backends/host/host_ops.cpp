@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "backends/host/host_backend.hpp"
-#include "backends/numerics.hpp"
+#include "ops/numerics.hpp"
 
 // The dynamic linker picks a clone before a sanitizer's runtime is ready, and Clang refuses to flatten one.
 #if defined(__x86_64__) && !defined(FST_SANITIZED) && !defined(__clang__)

@@ -2,14 +2,14 @@
 #include <algorithm>
 
 #include "api/state.hpp"
-#include "backends/host/crc.hpp"
-#include "pipeline/devices.hpp"
-#include "pipeline/download.hpp"
+#include "ops/crc.hpp"
+#include "devices/devices.hpp"
+#include "verify/download.hpp"
 #include "save/saver.hpp"
 #include "sys/fail.hpp"
 #include "sys/stopwatch.hpp"
 #include "sys/text.hpp"
-#include "verify/findings.hpp"
+#include "verify/checks.hpp"
 #include "verify/manifest.hpp"
 #include "verify/sha256.hpp"
 
@@ -36,15 +36,15 @@ std::vector<Tensor> make_tensors(const std::shared_ptr<const PlanState>& plan, c
   std::uint32_t crc_of_zeros = 0;  // of that length, which neighbours tend to share
   for (std::size_t i = 0; i < layout.outputs.size(); ++i) {
     const Output& output = layout.outputs[i];
-    const Spot& spot = schedule.spots[i];
-    const auto& owner = owners[spot.arena];
+    const Route& route = schedule.routes[i];
+    const auto& owner = owners[route.arena];
     if (summed && output.bytes != length) crc_of_zeros = crc_finish(0, length = output.bytes);
     tensors[i] = {output.name,
                   output.dtype,
                   output.shape,
                   output.rank,
-                  plan->devices[spot.device].id,
-                  std::shared_ptr<std::byte>(owner, resident ? owner->arena.get() + spot.offset : nullptr),
+                  plan->devices[route.device].id,
+                  std::shared_ptr<std::byte>(owner, resident ? owner->arena.get() + route.offset : nullptr),
                   output.bytes,
                   output.row_stride,
                   summed ? std::optional(loaded->tallies[i].crc ^ crc_of_zeros) : std::nullopt};

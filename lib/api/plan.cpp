@@ -3,7 +3,7 @@
 
 #include "api/state.hpp"
 #include "api/tuning.hpp"
-#include "pipeline/devices.hpp"
+#include "devices/devices.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
 #include "sys/stopwatch.hpp"
@@ -90,12 +90,12 @@ void resolve_fp8(detail::PlanState& plan) {
 QuantizationReport summarize_quantization(const Catalog& catalog, const Layout& layout) {
   QuantizationReport summary{.tensors = layout.quantized_weights};
   for (const Output& output : layout.outputs) {
-    for (const Part& part : layout.parts_of(output)) {
-      const auto elements = static_cast<std::int64_t>(part.rows * part.cols);
-      if (part.conversion == Conversion::make_scale)
+    for (const CopyRect& rect : layout.rects_of(output)) {
+      const auto elements = static_cast<std::int64_t>(rect.rows * rect.cols);
+      if (rect.conversion == Conversion::make_scale)
         summary.bytes_saved -= elements * std::int64_t{sizeof(float)};
-      if (part.conversion != Conversion::quantize) continue;
-      summary.bytes_saved += elements * ((bits_of(catalog.tensors[part.source].dtype) / 8) - 1);
+      if (rect.conversion != Conversion::quantize) continue;
+      summary.bytes_saved += elements * ((bits_of(catalog.tensors[rect.source].dtype) / 8) - 1);
     }
   }
   return summary;
@@ -122,7 +122,7 @@ void describe_plan(detail::PlanState& plan) {
                             .memory_bytes = report.streamed ? 0 : plan.schedule.arena_bytes[i]});
   }
   for (std::size_t i = 0; i < layout.outputs.size(); ++i) {
-    RankReport& rank = report.ranks[plan.schedule.spots[i].arena];
+    RankReport& rank = report.ranks[plan.schedule.routes[i].arena];
     ++rank.tensors;
     rank.bytes_loaded += layout.outputs[i].bytes;
     report.bytes_loaded += layout.outputs[i].bytes;

@@ -21,8 +21,8 @@ std::vector<std::uint32_t> in_reading_order(const Layout& layout) {
   std::vector<std::uint32_t> order(layout.outputs.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, {}, [&](std::uint32_t i) {
-    const auto parts = layout.parts_of(layout.outputs[i]);
-    return parts.empty() ? 0 : parts.front().source;
+    const auto rects = layout.rects_of(layout.outputs[i]);
+    return rects.empty() ? 0 : rects.front().source;
   });
   return order;
 }
@@ -33,9 +33,9 @@ Layout batch_of(const Layout& whole, std::vector<std::uint32_t> outputs) {
   std::ranges::sort(outputs);
   for (const std::uint32_t index : outputs) {
     Output& output = batch.outputs.emplace_back(whole.outputs[index]);
-    output.first_part = static_cast<std::uint32_t>(batch.parts.size());
-    for (const Part& part : whole.parts_of(whole.outputs[index])) {
-      batch.parts.emplace_back(part).output = static_cast<std::uint32_t>(batch.outputs.size() - 1);
+    output.first_rect = static_cast<std::uint32_t>(batch.rects.size());
+    for (const CopyRect& rect : whole.rects_of(whole.outputs[index])) {
+      batch.rects.emplace_back(rect).output = static_cast<std::uint32_t>(batch.outputs.size() - 1);
     }
   }
   return batch;

@@ -12,7 +12,7 @@
 #include "pipeline/pipeline.hpp"
 #include "plan/layout.hpp"
 #include "schedule/schedule.hpp"
-#include "verify/findings.hpp"
+#include "verify/checks.hpp"
 
 namespace fst::detail {
 

@@ -2,7 +2,8 @@
 
 #include "io/gds.hpp"
 #include "io/reader.hpp"
-#include "pipeline/devices.hpp"
+#include "devices/devices.hpp"
+#include "report/gds_mode.hpp"
 #include "sys/machine.hpp"
 
 namespace fst {

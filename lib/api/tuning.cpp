@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "pipeline/devices.hpp"
-#include "schedule/holds.hpp"
+#include "devices/devices.hpp"
+#include "schedule/scratch.hpp"
 #include "sys/copy.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::uint64_t memory_beyond_tensors = 256 * MiB;  ///< pinned, and on each device
 
-/// Starting cuFile needs a GPU context, and is part of the runtime's start-up.
+/// Starting cuFile needs a GPU context, and is rectangle of the runtime's start-up.
 DeviceReader& start_gds(PlanState& plan) {
   const Stopwatch clock;
   open_devices(plan.devices);
@@ -101,7 +101,7 @@ std::uint64_t size_slots(PlanState& plan, Io io, bool cold, std::uint64_t in_fli
       divide_up(settings.threads * (io == Io::gds ? window : settings.depth * chunk), window);
   settings.slots = filling + spare_slots(plan, cold);
   plan.limits.window_bytes = window;
-  plan.limits.hold_window_bytes = on_host || options.stream ? window : 4 * window;
+  plan.limits.scratch_window_bytes = on_host || options.stream ? window : 4 * window;
 
   // A slot may need as much again for gathering, and when streaming four times as much for widened results.
   const bool gathers = !on_host && slots_gather(plan.layout, plan.devices.size());
@@ -109,13 +109,13 @@ std::uint64_t size_slots(PlanState& plan, Io io, bool cold, std::uint64_t in_fli
   const std::uint64_t results = options.stream ? (widens ? 4 : 1) : 0;
   const std::uint64_t slot_bytes = settings.slots * (window + (256 * KiB));
   const std::uint64_t on_device = (slot_bytes * (1 + results)) + (8 * MiB);
-  plan.limits.hold_slack_bytes = memory_beyond_tensors - std::min(memory_beyond_tensors, on_device);
-  const std::uint64_t for_holds = holds_weights(options) ? least_hold_slack(plan.limits) : 0;
+  plan.limits.scratch_slack_bytes = memory_beyond_tensors - std::min(memory_beyond_tensors, on_device);
+  const std::uint64_t for_holds = holds_weights(options) ? least_scratch_slack(plan.limits) : 0;
   return on_device + std::max(gathers ? slot_bytes : 0, for_holds);
 }
 
-/// How cached bytes reach a slot. A mapping is unmapped after each step, which interrupts every thread. On
-/// the host steps are small, so many threads read instead, unless one rank's many short rows would take a
+/// How cached bytes reach a slot. A mapping is unmapped after each window, which interrupts every thread. On
+/// the host windows are small, so many threads read instead, unless one rank's many short rows would take a
 /// system call each.
 void choose_copying(PlanState& plan) {
   PipelineSettings& settings = plan.settings;

@@ -13,7 +13,7 @@
 #include "bench/load.hpp"
 #include "bench/page_cache.hpp"
 #include "bench/synthetic.hpp"
-#include "pipeline/devices.hpp"
+#include "devices/devices.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
 #include "sys/text.hpp"

@@ -10,7 +10,7 @@
 #include "backends/host/host_backend.hpp"
 #include "io/mapping.hpp"
 #include "io/reader.hpp"
-#include "pipeline/devices.hpp"
+#include "devices/devices.hpp"
 #include "sys/copy.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"

@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "bench/host.hpp"
-#include "pipeline/devices.hpp"
-#include "pipeline/job.hpp"
+#include "devices/devices.hpp"
+#include "ops/spanning.hpp"
 #include "sys/json_writer.hpp"
 #include "sys/numbers.hpp"
 #include "sys/stopwatch.hpp"

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "devices/plugin.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
-#include "sys/shared_library.hpp"
 #include "sys/text.hpp"
 
 namespace fst::bench {
@@ -23,7 +23,7 @@ Transport* Team::find_transport() {
   Transport* transport = nullptr;
   try {
     const auto join =
-        SharedLibrary::plugin("libfst_mpi.so").function<decltype(fst_transport)>("fst_transport");
+        open_plugin("libfst_mpi.so").function<decltype(fst_transport)>("fst_transport");
     transport = join(transport_abi_version);
     if (transport == nullptr) fail(Failure::unavailable, "libfst_mpi.so belongs to another version of fst");
   } catch (const Error& error) {

@@ -8,16 +8,11 @@
 
 #include "checkpoint/stamp.hpp"
 #include "fst/options.hpp"
+#include "io/source.hpp"
 #include "sys/file.hpp"
 #include "sys/json.hpp"
 
 namespace fst {
-
-struct SourceFile {
-  std::string path;  ///< as found, with links unresolved
-  FileIdentity identity;
-  std::uint64_t data_offset = 0;
-};
 
 struct SourceTensor {
   std::string name;

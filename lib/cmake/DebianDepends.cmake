@@ -2,7 +2,7 @@
 # read the plug-ins, and so make every machine install a GPU runtime and MPI.
 
 set(root ${CPACK_TEMPORARY_DIRECTORY})
-file(GLOB binaries ${root}/usr/bin/* ${root}/usr/lib/libfst.so.*.*)
+file(GLOB binaries ${root}/usr/bin/* ${root}/usr/lib/libfst.so.*.*.*)
 # dpkg-shlibdeps knows a source tree and a package's root by these two.
 file(WRITE ${CPACK_TOPLEVEL_DIRECTORY}/debian/control "")
 file(MAKE_DIRECTORY ${root}/DEBIAN)

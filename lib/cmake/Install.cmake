@@ -37,7 +37,7 @@ if(SKBUILD)
   # A process holds one libcrypto, and Python's ssl module fails on one older than its own.
   list(APPEND system_libraries libcrypto)
   # A wheel holds no links, so the library goes by its soname alone.
-  set_target_properties(fst PROPERTIES VERSION ${PROJECT_VERSION_MAJOR})
+  set_target_properties(fst PROPERTIES VERSION ${FST_SOVERSION})
 endif()
 list(JOIN system_libraries "|" system_libraries)
 install(CODE "

@@ -46,20 +46,3 @@ find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(liburing REQUIRED IMPORTED_TARGET liburing)
 pkg_check_modules(libisal REQUIRED IMPORTED_TARGET libisal)
-
-# What the project's own code, unlike a user's, may include.
-add_library(fst_internal INTERFACE)
-target_include_directories(fst_internal INTERFACE
-  ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/lib ${PROJECT_SOURCE_DIR}/lib/include)
-target_link_libraries(fst_internal INTERFACE fmt::fmt Threads::Threads)
-
-# Makes the folder's sources the object library fst_NAME, a part of libfst.
-function(fst_component name folder)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
-  if(sources)
-    add_library(fst_${name} OBJECT ${sources})
-    target_link_libraries(fst_${name} PUBLIC fst_internal ${ARGN})
-    target_compile_options(fst_${name} PRIVATE -fno-semantic-interposition)
-    target_link_libraries(fst PRIVATE fst_${name})
-  endif()
-endfunction()

@@ -177,12 +177,6 @@ DeviceReader& open_gds(DeviceKind kind) {
        name_of(kind));
 }
 
-std::string_view describe_gds_mode(std::optional<bool> native) {
-  if (!native) return "cuFile may fall back unseen; turn allow_compat_mode off to be sure of true GDS";
-  return *native ? "true GPUDirect Storage"
-                 : "cuFile's compatibility mode, through host memory: not true GDS";
-}
-
 bool gds_driver_is_loaded() { return access("/proc/driver/nvidia-fs", F_OK) == 0; }
 
 }  // namespace fst

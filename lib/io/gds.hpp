@@ -33,9 +33,6 @@ class DeviceReader {
 /// Loads the vendor's library, once. Throws Error (unavailable) with the cause and the remedy.
 DeviceReader& open_gds(DeviceKind kind);
 
-/// DeviceReader::is_native in words.
-std::string_view describe_gds_mode(std::optional<bool> native);
-
 /// Whether the kernel's side of GDS is there. It costs one stat, and loads no library.
 bool gds_driver_is_loaded();
 

@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "checkpoint/catalog.hpp"
+#include "io/source.hpp"
 #include "sys/file.hpp"
 
 namespace fst {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "backends/host/crc.hpp"
+#include "ops/crc.hpp"
 #include "backends/host/host_backend.hpp"
 
 namespace fst {
@@ -27,10 +27,10 @@ std::byte* Delivery::lane(unsigned device) const {
   return job_.workspaces[device].lanes + (slot_->index * job_.map.lane_bytes());
 }
 
-/// Makes the step's pieces, and points them at their targets.
+/// Makes the window's pieces, and points them at their targets.
 void Delivery::cut(Slot& slot) {
   slot_ = &slot;
-  cut_pieces(job_.catalog, job_.layout, job_.schedule, step(), pieces_);
+  cut_pieces(job_.catalog, job_.layout, job_.schedule, window(), pieces_);
   for (Piece& piece : pieces_) {
     std::byte* scratch = job_.workspaces[piece.device].scratch;
     if (piece.scales) piece.op.scales = scratch + *piece.scales;
@@ -66,7 +66,7 @@ bool Delivery::is_one_run(Pieces pieces) const {
 void Delivery::aim_in_place(Slot& slot) {
   if (!job_.is_host()) return;
   cut(slot);
-  slot.in_place = !pieces_.empty() && is_one_run(pieces_) && span_of(pieces_) == step().bytes();
+  slot.in_place = !pieces_.empty() && is_one_run(pieces_) && span_of(pieces_) == window().bytes();
   if (slot.in_place) slot.data = pieces_.front().op.dst;
 }
 
@@ -89,11 +89,11 @@ void Delivery::deliver(Slot& slot) {
         rest.first(std::ranges::upper_bound(rest, device, {}, &Piece::device) - rest.begin());
     rest = rest.subspan(pieces.size());
 
-    if (step().from_hold) {
+    if (window().from_scratch) {
       for (Piece& piece : pieces)
         bind_sources({&piece, 1}, job_.workspaces[device].scratch + piece.held, piece.source.offset);
     } else if (job_.is_host()) {
-      bind_sources(pieces, slot.data, step().begin);
+      bind_sources(pieces, slot.data, window().begin);
     } else if (slot.data != nullptr && is_one_run(pieces)) {
       slot.queues[device]->upload(pieces.front().op.dst, job_.on_host(slot, pieces.front().source.offset),
                                   span_of(pieces));
@@ -117,8 +117,8 @@ void Delivery::stage(Pieces pieces) {
   }
   if (job_.settings.gds != nullptr) return read_with_gds(pieces, begin, end);
   if (job_.map.pack_bytes == 0) {
-    begin = step().begin;
-    end = step().end;
+    begin = window().begin;
+    end = window().end;
   } else if (kept < end - begin) {
     return gather(pieces, kept);
   }
@@ -153,11 +153,11 @@ void Delivery::send(unsigned device, const std::byte* host, std::uint64_t bytes)
   queue.upload(lane(device), host, bytes);
   job_.bytes_sent += bytes;
   // A converted tensor's CRC says nothing of what was read, so those bytes are checked as they arrive.
-  if (!job_.settings.checksums || !step().converts) return;
+  if (!job_.settings.checksums || !window().converts) return;
   queue.checksum(std::array{Region{
-      .data = lane(device), .row_bytes = bytes, .sum = job_.workspaces[device].arrivals + slot_->step}});
-  job_.expected_arrivals[(slot_->step * job_.devices.size()) + device] =
-      job_.sums_window(step()) ? slot_->window_crc : crc_extend(0, {host, bytes});
+      .data = lane(device), .row_bytes = bytes, .sum = job_.workspaces[device].arrivals + slot_->window}});
+  job_.expected_arrivals[(slot_->window * job_.devices.size()) + device] =
+      job_.sums_window(window()) ? slot_->window_crc : crc_extend(0, {host, bytes});
 }
 
 void Delivery::read_with_gds(Pieces pieces, std::uint64_t begin, std::uint64_t end) {
@@ -166,7 +166,7 @@ void Delivery::read_with_gds(Pieces pieces, std::uint64_t begin, std::uint64_t e
   job_.devices[device]->make_current();
   std::shared_ptr<void>& buffer = slot_->gds_buffers[device];
   if (!buffer) buffer = gds.register_buffer({lane(device), job_.map.staging_bytes});
-  const auto file = job_.files.open(step().file);
+  const auto file = job_.files.open(window().file);
   const int direct = job_.settings.direct == Direct::off ? -1 : file->direct_descriptor();
   gds_handle_ = gds.register_file(file, direct >= 0 ? direct : file->file().descriptor());
 

@@ -14,16 +14,16 @@ class Delivery {
  public:
   explicit Delivery(Job& job) : job_(job), inspection_(job) {}
 
-  /// Points the slot at the tensors' own memory, if its step can be read straight there.
+  /// Points the slot at the tensors' own memory, if its window can be read straight there.
   void aim_in_place(Slot& slot);
 
-  /// Queues the step's work. The slot's memory is in use until its queues have finished.
+  /// Queues the window's work. The slot's memory is in use until its queues have finished.
   void deliver(Slot& slot);
 
  private:
   using Pieces = std::span<Piece>;
 
-  [[nodiscard]] const Step& step() const { return job_.schedule.steps[slot_->step]; }
+  [[nodiscard]] const Window& window() const { return job_.schedule.windows[slot_->window]; }
   [[nodiscard]] std::byte* lane(unsigned device) const;
   [[nodiscard]] bool is_one_run(Pieces pieces) const;
 

@@ -26,8 +26,8 @@ void Inspection::add(std::uint32_t output, const Extent& unpadded, const std::by
     regions_.back().sum = &tally->crc;
   }
   if (!job_.settings.check_finite) return;
-  const auto parts = job_.layout.parts_of(tensor);
-  const bool quantized = !parts.empty() && parts.front().conversion == Conversion::quantize;
+  const auto rects = job_.layout.rects_of(tensor);
+  const bool quantized = !rects.empty() && rects.front().conversion == Conversion::quantize;
   if (const auto type = floating_type(tensor.dtype); type && !quantized) {
     append_spanning(counts_,
                     {.src = data, .conversion = Conversion::count_nonfinite, .from = *type, .tally = tally},
@@ -47,24 +47,6 @@ void Inspection::submit(Queue& queue) {
   if (!counts_.empty()) queue.run(counts_);
   regions_.clear();
   counts_.clear();
-}
-
-void append_spanning(std::vector<Op>& ops, Op op, std::uint64_t rows, std::uint64_t cols,
-                     std::uint64_t pitch) {
-  constexpr std::uint64_t most = 1 << 28;
-  if (cols == 0) return;
-  const std::uint64_t band = std::max<std::uint64_t>(1, most / cols);
-  op.src_pitch = op.dst_pitch = pitch;
-  for (std::uint64_t row = 0; row < rows; row += band) {
-    for (std::uint64_t col = 0; col < cols; col += most) {
-      Op& piece = ops.emplace_back(op);
-      const std::uint64_t offset = (row * pitch) + (col * element_bytes(op.from));
-      if (op.src != nullptr) piece.src += offset;
-      if (op.dst != nullptr) piece.dst += offset;
-      piece.rows = static_cast<std::uint32_t>(std::min(band, rows - row));
-      piece.cols = static_cast<std::uint32_t>(std::min(most, cols - col));
-    }
-  }
 }
 
 }  // namespace fst

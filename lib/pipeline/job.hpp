@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "io/open_file.hpp"
+#include "ops/spanning.hpp"
 #include "pipeline/pipeline.hpp"
 #include "pipeline/slot_pool.hpp"
 #include "schedule/pieces.hpp"
@@ -16,7 +17,7 @@ namespace fst {
 struct Workspace {
   std::byte* lanes = nullptr;  ///< each slot's staging buffer and, when streaming, its output buffer
   Tally* tallies = nullptr;
-  std::uint32_t* arrivals = nullptr;  ///< by step: the CRC of the bytes as they arrived
+  std::uint32_t* arrivals = nullptr;  ///< by window: the CRC of the bytes as they arrived
   std::byte* scratch = nullptr;
 };
 
@@ -33,12 +34,12 @@ struct Job {
   std::vector<std::byte*> arenas;     ///< by rank; empty when streaming
   std::vector<Workspace> workspaces;  ///< by device
 
-  // Linear parts of the CRCs of what was read.
+  // Linear rectangles of the CRCs of what was read.
   using Sums = std::vector<std::atomic<std::uint32_t>>;
   Sums expected_by_output = Sums(layout.outputs.size());
   Sums read_by_source = Sums(catalog.tensors.size());
   std::vector<std::uint32_t> expected_arrivals =
-      std::vector<std::uint32_t>(schedule.steps.size() * devices.size());
+      std::vector<std::uint32_t>(schedule.windows.size() * devices.size());
 
   std::atomic<std::uint64_t> bytes_read = 0;
   std::atomic<std::uint64_t> bytes_read_direct = 0;
@@ -54,12 +55,12 @@ struct Job {
   [[nodiscard]] bool inspects_pieces() const { return settings.stream || is_host(); }
 
   /// Whether readers sum the whole window, because all of it is sent and checked as it arrives.
-  [[nodiscard]] bool sums_window(const Step& step) const {
-    return step.converts && !is_host() && map.pack_bytes == 0;
+  [[nodiscard]] bool sums_window(const Window& window) const {
+    return window.converts && !is_host() && map.pack_bytes == 0;
   }
 
   [[nodiscard]] bool is_copied(const Piece& piece) const {
-    return piece.output && schedule.spots[*piece.output].copied;
+    return piece.output && schedule.routes[*piece.output].copied;
   }
 
   /// Whether the place that a piece was read or uploaded to serves as its destination.
@@ -68,14 +69,14 @@ struct Job {
   }
 
   [[nodiscard]] std::byte* on_host(const Slot& slot, std::uint64_t file_offset) const {
-    return slot.data + (file_offset - schedule.steps[slot.step].begin);
+    return slot.data + (file_offset - schedule.windows[slot.window].begin);
   }
 
   [[nodiscard]] std::byte* memory_of(std::uint32_t output) const {
-    return arenas[schedule.spots[output].arena] + schedule.spots[output].offset;
+    return arenas[schedule.routes[output].arena] + schedule.routes[output].offset;
   }
   [[nodiscard]] Tally* tally_of(std::uint32_t output) const {
-    return workspaces[schedule.spots[output].device].tallies + schedule.spots[output].tally;
+    return workspaces[schedule.routes[output].device].tallies + schedule.routes[output].tally;
   }
 };
 
@@ -99,10 +100,5 @@ class Inspection {
   std::vector<Region> regions_;
   std::vector<Op> counts_;
 };
-
-/// Appends ops like `op` over rows that may have more elements than one op can. `op.src` or `op.dst` is the
-/// start.
-void append_spanning(std::vector<Op>& ops, Op op, std::uint64_t rows, std::uint64_t cols,
-                     std::uint64_t pitch);
 
 }  // namespace fst

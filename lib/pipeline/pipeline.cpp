@@ -40,7 +40,7 @@ class Overseer {
         queues_(std::move(queues)),
         inspections_(queues_.size(), Inspection(job)) {}
 
-  /// Zeroes the sums, and whatever no part will write.
+  /// Zeroes the sums, and whatever no rectangle will write.
   void clear() {
     std::vector<std::vector<Op>> ops(queues_.size());
     for (std::size_t device = 0; device < ops.size(); ++device) {
@@ -52,11 +52,11 @@ class Overseer {
     for (std::uint32_t i = 0; i < job_.layout.outputs.size() && !job_.inspects_pieces(); ++i) {
       const Output& output = job_.layout.outputs[i];
       std::uint64_t written = 0;
-      for (const Part& part : job_.layout.parts_of(output)) written += part.rows * part.cols;
+      for (const CopyRect& rect : job_.layout.rects_of(output)) written += rect.rows * rect.cols;
       if (output.row_stride == 0 && bytes_of(output.dtype, written) == output.bytes) continue;
       const Extent rows = in_memory(output, whole_extent(output));
       const std::uint64_t first = bytes_of(output.dtype, written) == output.bytes ? rows.row_bytes : 0;
-      append_zeroing(ops[job_.schedule.spots[i].device], job_.memory_of(i),
+      append_zeroing(ops[job_.schedule.routes[i].device], job_.memory_of(i),
                      {first, rows.rows, rows.pitch - first, rows.pitch});
     }
     for (std::size_t device = 0; device < ops.size(); ++device) queues_[device]->run(ops[device]);
@@ -65,7 +65,7 @@ class Overseer {
 
   void inspect_completed() {
     if (steps_needed_.empty()) {  // made at the first call, when the workers are already running
-      steps_needed_ = steps_to_complete(job_.layout, job_.schedule);
+      steps_needed_ = windows_to_complete(job_.layout, job_.schedule);
       loaded_.tallies.resize(steps_needed_.size());
       fetched_.resize(std::ranges::max(job_.schedule.tally_counts));
       order_.resize(job_.inspects_pieces() ? 0 : steps_needed_.size());
@@ -77,7 +77,7 @@ class Overseer {
       const std::uint32_t i = order_[inspected_];
       const Output& output = job_.layout.outputs[i];
       const Extent whole = whole_extent(output);
-      inspections_[job_.schedule.spots[i].device].add(i, whole, job_.memory_of(i),
+      inspections_[job_.schedule.routes[i].device].add(i, whole, job_.memory_of(i),
                                                       in_memory(output, whole).pitch);
     }
     for (std::size_t device = 0; device < queues_.size(); ++device)
@@ -86,22 +86,22 @@ class Overseer {
 
   void collect() {
     inspect_completed();
-    const std::size_t steps = job_.schedule.steps.size();
-    std::vector<std::uint32_t> arrivals(steps);
+    const std::size_t windows = job_.schedule.windows.size();
+    std::vector<std::uint32_t> arrivals(windows);
     loaded_.seconds_by_rank.resize(job_.layout.ranks.size());
     for (std::size_t device = 0; device < queues_.size(); ++device) {
       fetch(device, std::span(fetched_).first(job_.schedule.tally_counts[device]),
             job_.workspaces[device].tallies);
       fetch(device, std::span(arrivals), job_.workspaces[device].arrivals);
-      for (std::uint32_t step = 0; step < steps; ++step) {
-        if (arrivals[step] != job_.expected_arrivals[(step * queues_.size()) + device])
-          loaded_.damaged_steps.push_back(step);
+      for (std::uint32_t window = 0; window < windows; ++window) {
+        if (arrivals[window] != job_.expected_arrivals[(window * queues_.size()) + device])
+          loaded_.damaged_steps.push_back(window);
       }
       for (std::size_t i = 0; i < steps_needed_.size(); ++i) {
-        const Spot& spot = job_.schedule.spots[i];
-        if (spot.device != device) continue;
-        loaded_.tallies[i] = fetched_[spot.tally];
-        double& seconds = loaded_.seconds_by_rank[spot.arena];
+        const Route& route = job_.schedule.routes[i];
+        if (route.device != device) continue;
+        loaded_.tallies[i] = fetched_[route.tally];
+        double& seconds = loaded_.seconds_by_rank[route.arena];
         seconds = std::max(seconds, job_.pool.seconds_at(steps_needed_[i]));
       }
     }
@@ -130,14 +130,14 @@ class Overseer {
 
 WorkspaceMap::WorkspaceMap(const Layout& layout, const Schedule& schedule, const PipelineSettings& settings,
                            bool on_host)
-    : slots(std::min<std::size_t>(settings.slots, schedule.steps.size())),
-      // On the host a step is one read, which may then land in the tensors themselves.
+    : slots(std::min<std::size_t>(settings.slots, schedule.windows.size())),
+      // On the host a window is one read, which may then land in the tensors themselves.
       read_bytes(settings.gds != nullptr ? 0 : (on_host ? schedule.largest_read : settings.chunk_bytes)),
       window_bytes(settings.gds != nullptr ? 0 : schedule.largest_read),
       staging_bytes(on_host ? 0 : schedule.largest_read),
       output_bytes(settings.stream ? round_up(schedule.largest_piece, read_alignment) : 0),
       tally_bytes(round_up(std::ranges::max(schedule.tally_counts) * sizeof(Tally), tensor_alignment)),
-      arrival_bytes(round_up(schedule.steps.size() * sizeof(std::uint32_t), tensor_alignment)),
+      arrival_bytes(round_up(schedule.windows.size() * sizeof(std::uint32_t), tensor_alignment)),
       scratch_bytes(schedule.scratch_bytes) {
   if (!on_host && slots_gather(layout, schedule.tally_counts.size())) pack_bytes = window_bytes;
   if (!on_host && settings.saves) download_bytes = output_bytes;

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "backends/backend.hpp"
-#include "fst/fst.hpp"
+#include "fst/progress.hpp"
 #include "io/gds.hpp"
 #include "io/reader.hpp"
 #include "pipeline/sink.hpp"
@@ -35,7 +35,7 @@ struct PipelineSettings {
   DeviceReader* gds = nullptr;  ///< if set, it reads instead
 };
 
-/// Whether a GPU keeps only some of a step's bytes, which are then gathered before they cross the bus.
+/// Whether a GPU keeps only some of a window's bytes, which are then gathered before they cross the bus.
 inline bool slots_gather(const Layout& layout, std::size_t devices) {
   return devices > 1 || !layout.has_all_ranks();
 }
@@ -72,11 +72,11 @@ struct WorkspaceMap {
   }
 };
 
-/// What a run leaves. Nothing in it has been judged yet: see verify/findings.hpp.
+/// What a run leaves. Nothing in it has been judged yet: see verify/checks.hpp.
 struct Loaded {
   std::vector<std::shared_ptr<std::byte>> arenas;  ///< by rank; empty when streaming
   std::vector<Tally> tallies;                      ///< by output
-  std::vector<std::uint32_t> expected_by_output;   ///< linear CRCs of what was read, for Spot::copied outputs
+  std::vector<std::uint32_t> expected_by_output;   ///< linear CRCs of what was read, for Route::copied outputs
   std::vector<std::uint32_t> read_by_source;       ///< the same, for converted sources with a stored CRC
   std::vector<std::uint32_t> damaged_steps;        ///< those whose bytes changed on the way to a device
   std::vector<double> seconds_by_rank;

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <utility>
 
-#include "backends/host/crc.hpp"
+#include "ops/crc.hpp"
 
 namespace fst {
 
 void sum_what_was_read(Job& job, const Task& read, const std::byte* data, std::vector<Piece>& pieces) {
   Slot& slot = *read.slot;
-  const Step& step = job.schedule.steps[slot.step];
+  const Window& window = job.schedule.windows[slot.window];
   const auto address_of = [&](std::uint64_t file_offset) { return data + (file_offset - read.begin); };
   const auto term_within = [&](std::uint64_t begin, std::uint64_t end) -> std::uint32_t {
     const std::uint64_t first = std::max(begin, read.begin);
@@ -18,9 +18,9 @@ void sum_what_was_read(Job& job, const Task& read, const std::byte* data, std::v
     return crc_term({.data = address_of(first), .row_bytes = last - first, .bytes_after = end - last});
   };
 
-  if (job.sums_window(step)) std::atomic_ref(slot.window_crc) ^= term_within(step.begin, step.end);
+  if (job.sums_window(window)) std::atomic_ref(slot.window_crc) ^= term_within(window.begin, window.end);
 
-  cut_copies(job.catalog, job.layout, job.schedule, step, read.begin, read.end, pieces);
+  cut_copies(job.catalog, job.layout, job.schedule, window, read.begin, read.end, pieces);
   const Piece* previous = nullptr;
   std::uint32_t linear = 0;
   for (const Piece& piece : pieces) {
@@ -40,7 +40,7 @@ void sum_what_was_read(Job& job, const Task& read, const std::byte* data, std::v
       std::atomic_ref(job.tally_of(output)->crc) ^= term;
   }
 
-  for (const std::uint32_t index : job.schedule.sources_of(step)) {
+  for (const std::uint32_t index : job.schedule.sources_of(window)) {
     const SourceTensor& source = job.catalog.tensors[index];
     if (!source.stored_crc || whole_copy_of(job.layout, job.schedule, source, index)) continue;
     job.read_by_source[index] ^= term_within(source.offset, source.offset + source.bytes);

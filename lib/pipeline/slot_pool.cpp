@@ -5,7 +5,7 @@
 namespace fst {
 
 SlotPool::SlotPool(const Schedule& schedule, std::span<Slot> slots, std::uint64_t read_bytes)
-    : schedule_(schedule), read_bytes_(read_bytes), done_(schedule.steps.size()), seconds_(done_.size() + 1) {
+    : schedule_(schedule), read_bytes_(read_bytes), done_(schedule.windows.size()), seconds_(done_.size() + 1) {
   for (Slot& slot : slots) free_.insert(free_.begin(), &slot);
 }
 
@@ -21,7 +21,7 @@ Task SlotPool::next(bool may_read, bool may_wait, const std::stop_token& stop) {
   return task;
 }
 
-/// Each step that is left belongs to a thread that will ask again. Idle threads can end now, beside the last
+/// Each window that is left belongs to a thread that will ask again. Idle threads can end now, beside the last
 /// copies: waking and ending them afterwards would take a millisecond or two.
 bool SlotPool::is_winding_down() const {
   return next_step_ == done_.size() && filling_ == nullptr && parked_.empty();
@@ -30,7 +30,7 @@ bool SlotPool::is_winding_down() const {
 Task SlotPool::find_task(bool may_read) {
   while (true) {
     const auto ready = std::ranges::find_if(
-        parked_, [&](Slot* slot) { return schedule_.steps[slot->step].after <= steps_complete_; });
+        parked_, [&](Slot* slot) { return schedule_.windows[slot->window].after <= steps_complete_; });
     if (ready != parked_.end()) {
       Slot* slot = *ready;
       parked_.erase(ready);
@@ -40,7 +40,7 @@ Task SlotPool::find_task(bool may_read) {
     start_step();
   }
   if (may_read && filling_ != nullptr) {
-    const std::uint64_t end = schedule_.steps[filling_->step].end;
+    const std::uint64_t end = schedule_.windows[filling_->window].end;
     const Task task{Task::Kind::read, filling_, unread_,
                     std::min(end, round_down(unread_, read_alignment) + read_bytes_)};
     unread_ = task.end;
@@ -57,17 +57,17 @@ Task SlotPool::find_task(bool may_read) {
 void SlotPool::start_step() {
   Slot& slot = *free_.back();
   free_.pop_back();
-  const Step& step = schedule_.steps[slot.step = next_step_++];
+  const Window& window = schedule_.windows[slot.window = next_step_++];
   slot.in_place = false;
   slot.window_crc = 0;
-  if (step.from_hold || read_bytes_ == 0) {
+  if (window.from_scratch || read_bytes_ == 0) {
     slot.data = nullptr;
     parked_.push_back(&slot);
   } else {
-    slot.data = slot.memory.get() + (step.begin % read_alignment);
-    slot.reads_left = divide_up(step.end - round_down(step.begin, read_alignment), read_bytes_);
+    slot.data = slot.memory.get() + (window.begin % read_alignment);
+    slot.reads_left = divide_up(window.end - round_down(window.begin, read_alignment), read_bytes_);
     filling_ = &slot;
-    unread_ = step.begin;
+    unread_ = window.begin;
   }
   changed_.notify_all();
 }
@@ -86,8 +86,8 @@ void SlotPool::finish(const Task& task) {
 void SlotPool::retire(Slot& slot) {
   retiring_ = false;
   free_.push_back(&slot);
-  if (const Step& step = schedule_.steps[slot.step]; !step.from_hold) bytes_done_ += step.bytes();
-  done_[slot.step] = true;
+  if (const Window& window = schedule_.windows[slot.window]; !window.from_scratch) bytes_done_ += window.bytes();
+  done_[slot.window] = true;
   std::uint32_t complete = steps_complete_;
   while (complete < done_.size() && done_[complete]) seconds_[++complete] = clock_.seconds();
   steps_complete_ = complete;

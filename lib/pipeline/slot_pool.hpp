@@ -18,7 +18,7 @@
 
 namespace fst {
 
-/// Room for one step: free, reading, parked until earlier steps are complete, or copying.
+/// Room for one window: free, reading, parked until earlier windows are complete, or copying.
 struct Slot {
   unsigned index = 0;
   std::shared_ptr<std::byte> memory;  ///< on the host
@@ -27,10 +27,10 @@ struct Slot {
   std::vector<std::unique_ptr<Queue>> queues;  ///< by device
   std::vector<std::shared_ptr<void>> gds_buffers;
 
-  std::uint32_t step = 0;
-  std::byte* data = nullptr;     ///< where the step's first byte is on the host; null if it never is
+  std::uint32_t window = 0;
+  std::byte* data = nullptr;     ///< where the window's first byte is on the host; null if it never is
   bool in_place = false;         ///< `data` is in the tensors' own memory
-  std::uint32_t window_crc = 0;  ///< the linear part, summed by the readers if the step converts
+  std::uint32_t window_crc = 0;  ///< the linear part, summed by the readers if the window converts
   std::uint64_t reads_left = 0;
 };
 
@@ -45,7 +45,7 @@ struct Task {
 
 class SlotPool {
  public:
-  /// With `read_bytes` of 0, steps go to delivery unread.
+  /// With `read_bytes` of 0, windows go to delivery unread.
   SlotPool(const Schedule& schedule, std::span<Slot> slots, std::uint64_t read_bytes);
 
   /// The most urgent task. With `may_wait`, none means that this thread is no longer needed.
@@ -53,12 +53,12 @@ class SlotPool {
 
   void finish(const Task& task);
 
-  /// How many of the first steps are complete; they finish in any order.
+  /// How many of the first windows are complete; they finish in any order.
   [[nodiscard]] std::uint32_t steps_complete() const { return steps_complete_; }
   [[nodiscard]] std::uint64_t bytes_done() const { return bytes_done_; }
 
-  /// When that many steps were complete. Ask only once the workers have ended.
-  [[nodiscard]] double seconds_at(std::uint32_t steps) const { return seconds_[steps]; }
+  /// When that many windows were complete. Ask only once the workers have ended.
+  [[nodiscard]] double seconds_at(std::uint32_t windows) const { return seconds_[windows]; }
 
  private:
   Task find_task(bool may_read);

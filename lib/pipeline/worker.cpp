@@ -51,18 +51,18 @@ class Worker {
   };
 
   void deliver(const Task& task) {
-    const Step& step = job_.schedule.steps[task.slot->step];
+    const Window& window = job_.schedule.windows[task.slot->window];
     delivery_.deliver(*task.slot);
     job_.pool.finish(task);
     // Last, since it interrupts every other thread, and the slot needn't wait for that.
-    if (!step.from_hold) job_.files.open(step.file)->release(step.begin, step.end);
+    if (!window.from_scratch) job_.files.open(window.file)->release(window.begin, window.end);
   }
 
   void start_read(const Task& task) {
     Slot& slot = *task.slot;
     Chunk& chunk = *std::ranges::find(chunks_, nullptr, &Chunk::file);
     chunk.task = task;
-    chunk.file = job_.files.open(job_.schedule.steps[slot.step].file);
+    chunk.file = job_.files.open(job_.schedule.windows[slot.window].file);
     const Direct wish = job_.settings.direct;
     // Where nothing tells, the page cache is the safer guess: it is never ten times slower.
     const Cached cached = wish == Direct::on ? Cached::no : chunk.file->cached(task.begin, task.end);
@@ -89,17 +89,17 @@ class Worker {
 
   /// Without every rank, the rows of a weight that is split by columns are mostly someone else's.
   void choose_ranges(Chunk& chunk) {
-    const Step& step = job_.schedule.steps[chunk.task.slot->step];
+    const Window& window = job_.schedule.windows[chunk.task.slot->window];
     const Range whole{chunk.task.begin, chunk.task.end};
     const auto is_checked_whole = [&](std::uint32_t source) {
       return job_.catalog.tensors[source].stored_crc.has_value();
     };
     if (job_.layout.has_all_ranks() ||
-        std::ranges::any_of(job_.schedule.sources_of(step), is_checked_whole)) {
+        std::ranges::any_of(job_.schedule.sources_of(window), is_checked_whole)) {
       chunk.unread = {whole};
       return;
     }
-    cut_pieces(job_.catalog, job_.layout, job_.schedule, step, pieces_);
+    cut_pieces(job_.catalog, job_.layout, job_.schedule, window, pieces_);
     needed_ranges(pieces_, whole, chunk.direct ? smallest_gap_skipped : read_alignment, chunk.unread);
     std::ranges::reverse(chunk.unread);
   }

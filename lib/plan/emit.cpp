@@ -1,4 +1,4 @@
-// Turns targets into each rank's outputs and parts. This runs once a tensor a rank, so it looks nothing up.
+// Turns targets into each rank's outputs and rectangles. This runs once a tensor a rank, so it looks nothing up.
 #include <algorithm>
 
 #include "plan/steps.hpp"
@@ -63,7 +63,7 @@ struct LatestShape {
 
 class Emitter {
  public:
-  explicit Emitter(const Job& job) : job_(job), outputs_(job.layout.outputs), parts_(job.layout.parts) {}
+  explicit Emitter(const Job& job) : job_(job), outputs_(job.layout.outputs), parts_(job.layout.rects) {}
 
   void run() {
     const bool saved = job_.catalog.saved_tp != 0;
@@ -83,17 +83,17 @@ class Emitter {
  private:
   void reserve(std::uint64_t ranks) {
     std::uint64_t outputs = 0;
-    std::uint64_t parts = 0;
+    std::uint64_t rects = 0;
     for (const Target& target : job_.targets) {
       outputs += target.depth == 0 && job_.items[target.first_item].holders != nullptr ? 1 : ranks;
     }
     for (const Item& item : job_.items) {
-      parts +=
+      rects +=
           (item.holders != nullptr ? 1 : ranks) * (item.slicing != nullptr ? item.slicing->strips.size() : 1);
     }
-    check_pieces(std::max(outputs, parts));
+    check_pieces(std::max(outputs, rects));
     reserve_large(outputs_, outputs);
-    reserve_large(parts_, parts);
+    reserve_large(parts_, rects);
   }
 
   void add(const Target& target, unsigned rank, LatestShape& latest) {
@@ -117,7 +117,7 @@ class Emitter {
     output.dtype = first.dtype;
     output.rank = rank;
     output.bytes = bytes_of(first.dtype, count);
-    output.first_part = static_cast<std::uint32_t>(parts_.size());
+    output.first_rect = static_cast<std::uint32_t>(parts_.size());
     if (job_.options.pad_rows && count > 0 && takes_padding(first)) {
       const std::uint64_t row_bytes = bytes_of(first.dtype, shape.back());
       if (row_bytes % padded_stride_multiple == 0) output.row_stride = row_bytes + row_padding;
@@ -128,7 +128,7 @@ class Emitter {
       to.at = 0;
       for (const Item& item : std::span(items + expert * target.width, target.width)) place(item, rank, to);
     }
-    output.part_count = static_cast<std::uint32_t>(parts_.size()) - output.first_part;
+    output.rect_count = static_cast<std::uint32_t>(parts_.size()) - output.first_rect;
   }
 
   Shape shape_of(const Item& item, std::uint64_t extent, std::uint64_t experts, LatestShape& latest) {
@@ -157,16 +157,16 @@ class Emitter {
     to.at = after;
   }
 
-  /// A part of the newest output. Like outputs, parts are filled where they stay: copying a struct that was
+  /// A rectangle of the newest output. Like outputs, rectangles are filled where they stay: copying a struct that was
   /// just written stalls until every earlier store, to cold memory too, has landed.
-  Part& add_part(const Item& item) {
-    Part& part = parts_.emplace_back();
-    part.source = item.source;
-    part.output = static_cast<std::uint32_t>(outputs_.size() - 1);
-    part.conversion = item.conversion;
-    part.scale_source = item.scale_source;
-    part.grid = item.grid;
-    return part;
+  CopyRect& add_part(const Item& item) {
+    CopyRect& rect = parts_.emplace_back();
+    rect.source = item.source;
+    rect.output = static_cast<std::uint32_t>(outputs_.size() - 1);
+    rect.conversion = item.conversion;
+    rect.scale_source = item.scale_source;
+    rect.grid = item.grid;
+    return rect;
   }
 
   void copy(const Item& item, const Around& source, Range range, const Destination& to) {
@@ -176,24 +176,24 @@ class Emitter {
     const std::uint64_t row = last_dimension(item.shape);
     const bool along_rows = item.axis != no_axis && item.axis == std::ssize(item.shape) - 1;
     if (!keeps_rows || along_rows) {
-      Part& part = add_part(item);
-      part.source_cols = source.extent * source.inner;
-      part.rows = source.outer;
-      part.col = range.begin * source.inner;
-      part.cols = range.size() * source.inner;
-      part.to = to.base + to.at * source.inner;
-      part.to_pitch = to.extent * source.inner;
+      CopyRect& rect = add_part(item);
+      rect.source_cols = source.extent * source.inner;
+      rect.rows = source.outer;
+      rect.col = range.begin * source.inner;
+      rect.cols = range.size() * source.inner;
+      rect.to = to.base + to.at * source.inner;
+      rect.to_pitch = to.extent * source.inner;
       return;
     }
-    // Whole rows, so a stack of matrices takes a part a matrix.
+    // Whole rows, so a stack of matrices takes a rectangle a matrix.
     check_pieces(parts_.size() + source.outer);
     const std::uint64_t rows_an_entry = source.inner / row;
     for (std::uint64_t outer = 0; outer < source.outer; ++outer) {
-      Part& part = add_part(item);
-      part.source_cols = part.cols = part.to_pitch = row;
-      part.rows = range.size() * rows_an_entry;
-      part.row = (outer * source.extent + range.begin) * rows_an_entry;
-      part.to = to.base + (outer * to.extent + to.at) * source.inner;
+      CopyRect& rect = add_part(item);
+      rect.source_cols = rect.cols = rect.to_pitch = row;
+      rect.rows = range.size() * rows_an_entry;
+      rect.row = (outer * source.extent + range.begin) * rows_an_entry;
+      rect.to = to.base + (outer * to.extent + to.at) * source.inner;
     }
   }
 
@@ -212,22 +212,22 @@ class Emitter {
     }
     check_pieces(parts_.size() + from[0].size());
     for (std::uint64_t matrix = 0; matrix < from[0].size(); ++matrix) {
-      Part& part = add_part(item);
-      part.source_cols = item.shape.back();
-      part.row = (from[0].begin + matrix) * rows + from[1].begin;
-      part.rows = from[1].size();
-      part.col = from[2].begin;
-      part.cols = from[2].size();
+      CopyRect& rect = add_part(item);
+      rect.source_cols = item.shape.back();
+      rect.row = (from[0].begin + matrix) * rows + from[1].begin;
+      rect.rows = from[1].size();
+      rect.col = from[2].begin;
+      rect.cols = from[2].size();
       // A single row, such as a channel's scales, lies in memory just as the column that it becomes.
-      part.transposed = extents[1] > 1;
-      part.to = to.base + ((at[0] + matrix) * extents[2] + at[2]) * extents[1] + at[1];
-      part.to_pitch = part.transposed ? extents[1] : extents[2];
+      rect.transposed = extents[1] > 1;
+      rect.to = to.base + ((at[0] + matrix) * extents[2] + at[2]) * extents[1] + at[1];
+      rect.to_pitch = rect.transposed ? extents[1] : extents[2];
     }
   }
 
   const Job& job_;
   std::vector<Output>& outputs_;
-  std::vector<Part>& parts_;
+  std::vector<CopyRect>& parts_;
   std::vector<LatestShape> latest_;
   std::vector<std::uint64_t> shape_;
 };

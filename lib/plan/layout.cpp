@@ -6,7 +6,7 @@
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/reserve.hpp"
-#include "sys/selection.hpp"
+#include "plan/selection.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
@@ -109,15 +109,15 @@ Settings settings_of(const Options& options, unsigned tp, const std::string& rul
 /// Tensors as they are: no name needs looking at, which matters when there are a million.
 void lay_out_whole(const Catalog& catalog, const Options& options, Layout& layout) {
   reserve_large(layout.outputs, catalog.tensors.size());
-  reserve_large(layout.parts, catalog.tensors.size());
+  reserve_large(layout.rects, catalog.tensors.size());
   for (std::uint32_t index = 0; index < catalog.tensors.size(); ++index) {
     const SourceTensor& source = catalog.tensors[index];
     if (!is_selected(options, source.name)) continue;
     const auto output = static_cast<std::uint32_t>(layout.outputs.size());
     const std::uint64_t count = element_count(source.shape);
     layout.outputs.push_back({source.name, source.shape, source.dtype, 0, source.bytes, 0,
-                              static_cast<std::uint32_t>(layout.parts.size()), count > 0 ? 1U : 0U});
-    if (count > 0) layout.parts.push_back({index, output, count, 0, 1, 0, count, 0, count});
+                              static_cast<std::uint32_t>(layout.rects.size()), count > 0 ? 1U : 0U});
+    if (count > 0) layout.rects.push_back({index, output, count, 0, 1, 0, count, 0, count});
   }
 }
 

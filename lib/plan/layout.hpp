@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-#include "backends/op.hpp"
+#include "ops/op.hpp"
 #include "checkpoint/catalog.hpp"
 #include "fst/options.hpp"
 
@@ -28,8 +28,8 @@ struct Output {
   unsigned rank = 0;
   std::uint64_t bytes = 0;       ///< without row padding
   std::uint64_t row_stride = 0;  ///< bytes between rows of the last dimension if they are padded, else 0
-  std::uint32_t first_part = 0;
-  std::uint32_t part_count = 0;  ///< elements that no part writes are zero
+  std::uint32_t first_rect = 0;
+  std::uint32_t rect_count = 0;  ///< elements that no rectangle writes are zero
 };
 
 /// The one copy operation: a rectangle of a source tensor, converted, into an output. All in elements.
@@ -38,12 +38,12 @@ struct Output {
 /// `to + r * to_pitch + c` of the output's unpadded row-major order or, if `transposed`, `to + c * to_pitch +
 /// r`.
 ///
-/// - A part is never empty, and parts of one output never overlap.
+/// - A rectangle is never empty, and rectangles of one output never overlap.
 /// - With a scaled conversion or a transposition, `source_cols` is the source's last dimension.
-/// - In a padded output, `to_pitch` is the output's last dimension and no row of a part crosses a row's end.
+/// - In a padded output, `to_pitch` is the output's last dimension and no row of a rectangle crosses a row's end.
 /// - With sub-byte types, every row starts and ends on a byte in both tensors.
 /// - For Conversion::make_scale the "source" is the matrix of the weight's scales, as `grid` lays them out.
-struct Part {
+struct CopyRect {
   std::uint32_t source = 0;  ///< index in Catalog::tensors
   std::uint32_t output = 0;
   std::uint64_t source_cols = 0;
@@ -59,8 +59,8 @@ struct Part {
   ScaleGrid grid;                  ///< for dequantize, quantize and make_scale
 };
 
-inline bool needs_peaks(const Part& part) {
-  return part.conversion == Conversion::quantize || part.conversion == Conversion::make_scale;
+inline bool needs_peaks(const CopyRect& rect) {
+  return rect.conversion == Conversion::quantize || rect.conversion == Conversion::make_scale;
 }
 
 /// Option names and values, as in {"tp", "8"}.
@@ -70,7 +70,7 @@ struct Layout {
   unsigned tp = 1;
   std::vector<unsigned> ranks;  ///< those that were laid out, ascending
   std::vector<Output> outputs;  ///< by rank, then in about the checkpoint's order
-  std::vector<Part> parts;      ///< by output
+  std::vector<CopyRect> rects;      ///< by output
   bool fused = false;           ///< as for vLLM, so that outputs have names of their own
   // These four are of the whole model, whichever ranks were laid out.
   std::set<Conversion> conversions;
@@ -88,8 +88,8 @@ struct Layout {
       std::make_unique<std::pmr::monotonic_buffer_resource>();
 
   [[nodiscard]] bool has_all_ranks() const { return ranks.size() == tp; }
-  [[nodiscard]] std::span<const Part> parts_of(const Output& output) const {
-    return std::span(parts).subspan(output.first_part, output.part_count);
+  [[nodiscard]] std::span<const CopyRect> rects_of(const Output& output) const {
+    return std::span(rects).subspan(output.first_rect, output.rect_count);
   }
 };
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <initializer_list>
 
-#include "backends/host/crc.hpp"
+#include "ops/crc.hpp"
 #include "plan/layers.hpp"
 #include "sys/fail.hpp"
 #include "sys/text.hpp"

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "backends/op.hpp"
+#include "ops/op.hpp"
 #include "plan/layers.hpp"
 
 namespace fst::plan {

@@ -7,7 +7,7 @@
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/reserve.hpp"
-#include "sys/selection.hpp"
+#include "plan/selection.hpp"
 #include "sys/text.hpp"
 
 namespace fst::plan {

@@ -48,6 +48,15 @@ std::string_view name_of(Proof proof) {
   return std::array{"none", "checksummed", "verified", "recomputed"}.at(static_cast<std::size_t>(proof));
 }
 
+std::string_view name_of(Severity severity) {
+  return std::array{"check", "note", "warning"}.at(static_cast<std::size_t>(severity));
+}
+
+void Report::add(Diagnostic diagnostic) {
+  std::array{&checks, &notes, &warnings}.at(static_cast<std::size_t>(diagnostic.severity))->push_back(diagnostic.text);
+  diagnostics.push_back(std::move(diagnostic));
+}
+
 std::optional<double> Report::gb_per_s() const {
   if (dry_run || load_seconds <= 0) return std::nullopt;
   return static_cast<double>(bytes_loaded) / 1e9 / load_seconds;

@@ -4,7 +4,7 @@
 
 #include "fst/report.hpp"
 #include "fst/system.hpp"
-#include "io/gds.hpp"
+#include "report/gds_mode.hpp"
 #include "report/style.hpp"
 #include "sys/text.hpp"
 

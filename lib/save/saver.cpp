@@ -9,7 +9,7 @@
 #include <mutex>
 #include <ranges>
 
-#include "backends/host/crc.hpp"
+#include "ops/crc.hpp"
 #include "checkpoint/file_name.hpp"
 #include "save/model_files.hpp"
 #include "save/shards.hpp"

@@ -1,4 +1,4 @@
-// Where a part's bytes lie, in its source and in its output.
+// Where a rectangle's bytes lie, in its source and in its output.
 #pragma once
 
 #include <algorithm>
@@ -11,38 +11,22 @@
 
 namespace fst {
 
-/// Rows of bytes within something larger.
-struct Extent {
-  std::uint64_t offset = 0;
-  std::uint64_t rows = 1;
-  std::uint64_t row_bytes = 0;
-  std::uint64_t pitch = 0;
-
-  [[nodiscard]] std::uint64_t bytes() const { return rows * row_bytes; }
-  [[nodiscard]] std::uint64_t end() const { return offset + ((rows - 1) * pitch) + row_bytes; }
-  [[nodiscard]] bool contiguous() const { return rows == 1 || pitch == row_bytes; }
-  auto operator<=>(const Extent&) const = default;
-};
-
-/// Sub-byte types are moved in whole bytes.
-inline std::uint64_t element_bytes(DType type) { return std::max(1U, bits_of(type) / 8); }
-
 /// Whether each row's peak can be taken as the row passes, with no need to hold the tensor.
-inline bool takes_row_peaks(const Part& part, const SourceTensor& source) {
+inline bool takes_row_peaks(const CopyRect& rect, const SourceTensor& source) {
   const std::uint64_t cols = last_dimension(source.shape);
-  return needs_peaks(part) && part.grid.block_rows == 1 && part.grid.block_cols >= cols &&
+  return needs_peaks(rect) && rect.grid.block_rows == 1 && rect.grid.block_cols >= cols &&
          bytes_of(source.dtype, cols) <= 256 * KiB;
 }
 
-/// The bytes of the file that a part reads. A peak depends on bytes outside the part's own rectangle.
-inline Extent source_extent(const Part& part, const SourceTensor& source) {
-  if (needs_peaks(part)) {
+/// The bytes of the file that a rectangle reads. A peak depends on bytes outside the rectangle's own rectangle.
+inline Extent source_extent(const CopyRect& rect, const SourceTensor& source) {
+  if (needs_peaks(rect)) {
     const std::uint64_t row_bytes = bytes_of(source.dtype, last_dimension(source.shape));
-    if (!takes_row_peaks(part, source)) return {source.offset, 1, source.bytes, source.bytes};
-    return {source.offset + (part.row * row_bytes), part.rows, row_bytes, row_bytes};
+    if (!takes_row_peaks(rect, source)) return {source.offset, 1, source.bytes, source.bytes};
+    return {source.offset + (rect.row * row_bytes), rect.rows, row_bytes, row_bytes};
   }
-  return {source.offset + bytes_of(source.dtype, (part.row * part.source_cols) + part.col), part.rows,
-          bytes_of(source.dtype, part.cols), bytes_of(source.dtype, part.source_cols)};
+  return {source.offset + bytes_of(source.dtype, (rect.row * rect.source_cols) + rect.col), rect.rows,
+          bytes_of(source.dtype, rect.cols), bytes_of(source.dtype, rect.source_cols)};
 }
 
 /// A whole output, in its unpadded bytes.

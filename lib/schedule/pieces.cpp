@@ -41,122 +41,122 @@ std::uint32_t narrow(std::uint64_t value) { return static_cast<std::uint32_t>(va
 
 class PieceCutter {
  public:
-  PieceCutter(const Catalog& catalog, const Layout& layout, const Schedule& schedule, const Step& step,
+  PieceCutter(const Catalog& catalog, const Layout& layout, const Schedule& schedule, const Window& window,
               std::vector<Piece>& pieces)
-      : catalog_(catalog), layout_(layout), schedule_(schedule), step_(step), pieces_(pieces) {}
+      : catalog_(catalog), layout_(layout), schedule_(schedule), window_(window), pieces_(pieces) {}
 
   void cut_source(std::uint32_t index) {
-    const Hold* hold = schedule_.hold(index);
-    if (hold != nullptr && !step_.from_hold) fill_hold(index, *hold);
-    for (const std::uint32_t part_index : schedule_.parts_from(index)) {
-      const Part& part = layout_.parts[part_index];
-      const bool deferred = hold != nullptr && needs_peaks(part);
-      if (deferred == step_.from_hold) cut_part(part, deferred ? hold : nullptr);
+    const ScratchCopy* scratch_copy = schedule_.scratch_copy(index);
+    if (scratch_copy != nullptr && !window_.from_scratch) fill_scratch_copy(index, *scratch_copy);
+    for (const std::uint32_t rect_index : schedule_.rects_from(index)) {
+      const CopyRect& rect = layout_.rects[rect_index];
+      const bool deferred = scratch_copy != nullptr && needs_peaks(rect);
+      if (deferred == window_.from_scratch) cut_rect(rect, deferred ? scratch_copy : nullptr);
     }
   }
 
   void cut_copies_of(std::uint32_t index) {
     const SourceTensor& source = catalog_.tensors[index];
-    if (source.offset >= step_.end || source.offset + source.bytes <= step_.begin) return;
-    for (const std::uint32_t part_index : schedule_.parts_from(index)) {
-      const Part& part = layout_.parts[part_index];
-      if (schedule_.spots[part.output].copied) cut_part(part, nullptr);
+    if (source.offset >= window_.end || source.offset + source.bytes <= window_.begin) return;
+    for (const std::uint32_t rect_index : schedule_.rects_from(index)) {
+      const CopyRect& rect = layout_.rects[rect_index];
+      if (schedule_.routes[rect.output].copied) cut_rect(rect, nullptr);
     }
   }
 
  private:
-  void fill_hold(std::uint32_t index, const Hold& hold) {
+  void fill_scratch_copy(std::uint32_t index, const ScratchCopy& scratch_copy) {
     const SourceTensor& source = catalog_.tensors[index];
     const auto on_each_device = [&](Piece piece) {
       for (piece.device = 0; piece.device < schedule_.tally_counts.size(); ++piece.device) {
-        if ((hold.devices >> piece.device & 1) != 0) pieces_.push_back(piece);
+        if ((scratch_copy.devices >> piece.device & 1) != 0) pieces_.push_back(piece);
       }
     };
     const Extent whole{source.offset, 1, source.bytes, source.bytes};
-    clip(whole, 1, step_.begin, step_.end, [&](const Rectangle& bytes) {
+    clip(whole, 1, window_.begin, window_.end, [&](const Rectangle& bytes) {
       on_each_device({.op = {.rows = 1, .cols = narrow(bytes.cols)},
                       .source = within(whole, 1, bytes),
-                      .target = {hold.offset + bytes.col, 1, bytes.cols, bytes.cols}});
+                      .target = {scratch_copy.offset + bytes.col, 1, bytes.cols, bytes.cols}});
     });
-    if (!hold.for_peaks) return;
+    if (!scratch_copy.for_peaks) return;
 
-    const auto parts = schedule_.parts_from(index);
+    const auto rects = schedule_.rects_from(index);
     const auto quantizing =
-        std::ranges::find_if(parts, [&](auto i) { return needs_peaks(layout_.parts[i]); });
+        std::ranges::find_if(rects, [&](auto i) { return needs_peaks(layout_.rects[i]); });
     const std::uint64_t size = element_bytes(source.dtype);
     const std::uint64_t row_bytes = last_dimension(source.shape) * size;
     const Extent matrix{source.offset, source.bytes / row_bytes, row_bytes, row_bytes};
-    clip(matrix, size, step_.begin, step_.end, [&](const Rectangle& piece) {
+    clip(matrix, size, window_.begin, window_.end, [&](const Rectangle& piece) {
       on_each_device({.op = {.rows = narrow(piece.rows),
                              .cols = narrow(piece.cols),
                              .conversion = Conversion::find_peaks,
                              .from = source.dtype,
-                             .grid = layout_.parts[*quantizing].grid,
+                             .grid = layout_.rects[*quantizing].grid,
                              .matrix_cols = narrow(row_bytes / size),
                              .first_row = narrow(piece.row),
                              .first_col = narrow(piece.col)},
                       .source = within(matrix, size, piece),
-                      .scales = hold.peaks_offset});
+                      .scales = scratch_copy.peaks_offset});
     });
   }
 
-  void cut_part(Part part, const Hold* peaks) {
-    const SourceTensor& source = catalog_.tensors[part.source];
-    const Output& output = layout_.outputs[part.output];
-    Piece piece{.op = {.conversion = part.conversion,
+  void cut_rect(CopyRect rect, const ScratchCopy* peaks) {
+    const SourceTensor& source = catalog_.tensors[rect.source];
+    const Output& output = layout_.outputs[rect.output];
+    Piece piece{.op = {.conversion = rect.conversion,
                        .from = source.dtype,
                        .to = output.dtype,
-                       .transposed = part.transposed,
+                       .transposed = rect.transposed,
                        .scale_type = layout_.quantized_to.value_or(DType::f32),
-                       .grid = part.grid,
+                       .grid = rect.grid,
                        .matrix_cols = narrow(last_dimension(source.shape))},
-                .device = schedule_.spots[part.output].device,
+                .device = schedule_.routes[rect.output].device,
                 .rank = output.rank,
-                .output = part.output};
+                .output = rect.output};
     if (peaks != nullptr) piece.scales = peaks->peaks_offset;
-    if (part.conversion == Conversion::dequantize) {
-      piece.scales = schedule_.hold(part.scale_source)->offset;
-      piece.op.scale_type = catalog_.tensors[part.scale_source].dtype;
+    if (rect.conversion == Conversion::dequantize) {
+      piece.scales = schedule_.scratch_copy(rect.scale_source)->offset;
+      piece.op.scale_type = catalog_.tensors[rect.scale_source].dtype;
     }
-    const bool scaled = piece.scales || needs_peaks(part);
-    if (!scaled && !part.transposed && output.row_stride == 0 && part.cols == part.source_cols &&
-        part.cols == part.to_pitch) {  // one run of bytes at both ends, so one op rather than three
-      part.col = part.row * part.cols;
-      part.source_cols = part.to_pitch = part.cols *= part.rows;
-      part.row = 0;
-      part.rows = 1;
+    const bool scaled = piece.scales || needs_peaks(rect);
+    if (!scaled && !rect.transposed && output.row_stride == 0 && rect.cols == rect.source_cols &&
+        rect.cols == rect.to_pitch) {  // one run of bytes at both ends, so one op rather than three
+      rect.col = rect.row * rect.cols;
+      rect.source_cols = rect.to_pitch = rect.cols *= rect.rows;
+      rect.row = 0;
+      rect.rows = 1;
     }
 
     if (piece.op.is_byte_copy()) piece.op.from = piece.op.to = DType::u8;
     const std::uint64_t from_size = element_bytes(piece.op.from);
     const std::uint64_t to_size = element_bytes(piece.op.to);
-    const Extent target{bytes_of(output.dtype, part.to), 0, 0, bytes_of(output.dtype, part.to_pitch)};
+    const Extent target{bytes_of(output.dtype, rect.to), 0, 0, bytes_of(output.dtype, rect.to_pitch)};
     const auto emit = [&](const Rectangle& at) {
       piece.op.rows = narrow(at.rows);
       piece.op.cols = narrow(at.cols);
-      piece.op.first_row = scaled ? narrow(part.row + at.row) : 0;
-      piece.op.first_col = scaled ? narrow(part.col + at.col) : 0;
+      piece.op.first_row = scaled ? narrow(rect.row + at.row) : 0;
+      piece.op.first_col = scaled ? narrow(rect.col + at.col) : 0;
       piece.target =
-          within(target, to_size, part.transposed ? Rectangle{at.col, at.cols, at.row, at.rows} : at);
+          within(target, to_size, rect.transposed ? Rectangle{at.col, at.cols, at.row, at.rows} : at);
       if (peaks != nullptr) piece.held = peaks->offset + (piece.source.offset - source.offset);
       pieces_.push_back(piece);
     };
 
-    if (needs_peaks(part) && peaks == nullptr) {  // windows hold whole rows, and the op reads whole rows
-      const Extent rows = source_extent(part, source);
-      piece.lead = part.col * from_size;
-      clip(rows, rows.row_bytes, step_.begin, step_.end, [&](const Rectangle& at) {
+    if (needs_peaks(rect) && peaks == nullptr) {  // windows hold whole rows, and the op reads whole rows
+      const Extent rows = source_extent(rect, source);
+      piece.lead = rect.col * from_size;
+      clip(rows, rows.row_bytes, window_.begin, window_.end, [&](const Rectangle& at) {
         piece.source = within(rows, rows.row_bytes, at);
-        emit({at.row, at.rows, 0, part.cols});
+        emit({at.row, at.rows, 0, rect.cols});
       });
-    } else if (part.conversion ==
+    } else if (rect.conversion ==
                Conversion::make_scale) {  // reads only the peaks; done with the first window
       piece.source = {source.offset, 1, 0, 0};
-      if (step_.begin <= source.offset) emit({0, part.rows, 0, part.cols});
+      if (window_.begin <= source.offset) emit({0, rect.rows, 0, rect.cols});
     } else {
-      part.conversion = Conversion::none;  // its own rectangle, not all that its peaks came from
-      const Extent extent = source_extent(part, source);
-      clip(extent, from_size, step_.begin, step_.end, [&](const Rectangle& at) {
+      rect.conversion = Conversion::none;  // its own rectangle, not all that its peaks came from
+      const Extent extent = source_extent(rect, source);
+      clip(extent, from_size, window_.begin, window_.end, [&](const Rectangle& at) {
         piece.source = within(extent, from_size, at);
         emit(at);
       });
@@ -166,27 +166,27 @@ class PieceCutter {
   const Catalog& catalog_;
   const Layout& layout_;
   const Schedule& schedule_;
-  const Step& step_;
+  const Window& window_;
   std::vector<Piece>& pieces_;
 };
 
 }  // namespace
 
-void cut_pieces(const Catalog& catalog, const Layout& layout, const Schedule& schedule, const Step& step,
+void cut_pieces(const Catalog& catalog, const Layout& layout, const Schedule& schedule, const Window& window,
                 std::vector<Piece>& pieces) {
   pieces.clear();
-  PieceCutter cutter(catalog, layout, schedule, step, pieces);
-  for (const std::uint32_t source : schedule.sources_of(step)) cutter.cut_source(source);
+  PieceCutter cutter(catalog, layout, schedule, window, pieces);
+  for (const std::uint32_t source : schedule.sources_of(window)) cutter.cut_source(source);
   std::ranges::sort(pieces, {}, [](const Piece& piece) { return std::tie(piece.device, piece.source); });
 }
 
-void cut_copies(const Catalog& catalog, const Layout& layout, const Schedule& schedule, Step step,
+void cut_copies(const Catalog& catalog, const Layout& layout, const Schedule& schedule, Window window,
                 std::uint64_t begin, std::uint64_t end, std::vector<Piece>& pieces) {
   pieces.clear();
-  step.begin = begin;
-  step.end = end;
-  PieceCutter cutter(catalog, layout, schedule, step, pieces);
-  for (const std::uint32_t source : schedule.sources_of(step)) cutter.cut_copies_of(source);
+  window.begin = begin;
+  window.end = end;
+  PieceCutter cutter(catalog, layout, schedule, window, pieces);
+  for (const std::uint32_t source : schedule.sources_of(window)) cutter.cut_copies_of(source);
   std::ranges::sort(pieces, {}, &Piece::source);
 }
 

@@ -10,9 +10,6 @@ class SharedLibrary {
   /// Throws Error (unavailable) with the loader's reason.
   explicit SharedLibrary(const std::string& name);
 
-  /// A plug-in in the fst/ folder beside libfst; the working directory plays no part.
-  static SharedLibrary plugin(const std::string& file_name);
-
   /// Throws Error (unavailable) if the library lacks it.
   template <class Function>
   Function* function(const char* name) const {

@@ -5,10 +5,10 @@
 #include <map>
 #include <mutex>
 
-#include "backends/host/crc.hpp"
-#include "backends/numerics.hpp"
+#include "ops/crc.hpp"
+#include "ops/numerics.hpp"
 #include "io/open_file.hpp"
-#include "pipeline/download.hpp"
+#include "verify/download.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/text.hpp"
@@ -64,60 +64,60 @@ class Reference {
   std::vector<std::byte> compute(const Block& block) {
     const Output& output = layout_.outputs[block.output];
     std::vector<std::byte> bytes(block.bytes);
-    for (const Part& part : layout_.parts_of(output)) fill(part, output, block.offset, bytes);
+    for (const CopyRect& rect : layout_.rects_of(output)) fill(rect, output, block.offset, bytes);
     return bytes;
   }
 
  private:
   using Scales = std::shared_ptr<const std::vector<float>>;
 
-  /// Writes what the part puts into the bytes from `offset` on.
-  void fill(const Part& part, const Output& output, std::uint64_t offset, std::span<std::byte> bytes) {
+  /// Writes what the rectangle puts into the bytes from `offset` on.
+  void fill(const CopyRect& rect, const Output& output, std::uint64_t offset, std::span<std::byte> bytes) {
     const std::uint64_t end = offset + bytes.size();
-    const std::uint64_t lines = part.transposed ? part.cols : part.rows;
-    const std::uint64_t line_length = part.transposed ? part.rows : part.cols;
-    if (bytes_of(output.dtype, part.to) >= end) return;
-    if (bytes_of(output.dtype, part.to + ((lines - 1) * part.to_pitch) + line_length) <= offset) return;
+    const std::uint64_t lines = rect.transposed ? rect.cols : rect.rows;
+    const std::uint64_t line_length = rect.transposed ? rect.rows : rect.cols;
+    if (bytes_of(output.dtype, rect.to) >= end) return;
+    if (bytes_of(output.dtype, rect.to + ((lines - 1) * rect.to_pitch) + line_length) <= offset) return;
 
-    const SourceTensor& source = catalog_.tensors[part.source];
-    SourceReader reader(catalog_, part.source);
-    const Scales scales = scales_for(part);
+    const SourceTensor& source = catalog_.tensors[rect.source];
+    SourceReader reader(catalog_, rect.source);
+    const Scales scales = scales_for(rect);
     const std::uint64_t size = bits_of(output.dtype) / 8;
-    const std::uint64_t col_step = part.transposed ? part.to_pitch : 1;
-    const std::uint64_t row_step = part.transposed ? 1 : part.to_pitch;
+    const std::uint64_t col_step = rect.transposed ? rect.to_pitch : 1;
+    const std::uint64_t row_step = rect.transposed ? 1 : rect.to_pitch;
     const std::uint64_t first_element = offset * 8 / bits_of(output.dtype);
-    const bool skips_rows = !part.transposed && first_element > part.to;
-    for (std::uint64_t r = skips_rows ? (first_element - part.to) / row_step : 0; r < part.rows; ++r) {
-      const std::uint64_t from = ((part.row + r) * part.source_cols) + part.col;
-      const std::uint64_t to = bytes_of(output.dtype, part.to + (r * row_step));
+    const bool skips_rows = !rect.transposed && first_element > rect.to;
+    for (std::uint64_t r = skips_rows ? (first_element - rect.to) / row_step : 0; r < rect.rows; ++r) {
+      const std::uint64_t from = ((rect.row + r) * rect.source_cols) + rect.col;
+      const std::uint64_t to = bytes_of(output.dtype, rect.to + (r * row_step));
       if (to >= end) break;
       if (size == 0) {  // sub-byte elements are only ever copied, in whole bytes
         const std::uint64_t first = std::max(to, offset);
-        const std::uint64_t last = std::min(to + bytes_of(output.dtype, part.cols), end);
+        const std::uint64_t last = std::min(to + bytes_of(output.dtype, rect.cols), end);
         if (first >= last) continue;
         std::ranges::copy(reader.bytes_at(bytes_of(source.dtype, from) + (first - to), last - first),
                           &bytes[first - offset]);
         continue;
       }
       const std::uint64_t first = offset > to ? divide_up(offset - to, col_step * size) : 0;
-      const std::uint64_t last = std::min(part.cols, divide_up(end - to, col_step * size));
+      const std::uint64_t last = std::min(rect.cols, divide_up(end - to, col_step * size));
       if (first >= last) continue;
       std::byte* out = &bytes[to + (first * col_step * size) - offset];
-      if (part.conversion == Conversion::make_scale) {
+      if (rect.conversion == Conversion::make_scale) {
         for (std::uint64_t c = first; c < last; ++c)
           put_value(DType::f32, (*scales)[from + c], out + ((c - first) * col_step * size));
         continue;
       }
       const auto in = reader.elements(from + first, last - first);
-      if (part.conversion == Conversion::none && !part.transposed) {
+      if (rect.conversion == Conversion::none && !rect.transposed) {
         std::ranges::copy(in, out);
         continue;
       }
       const std::uint64_t first_scale =
-          scales ? first_scale_of(part.grid, part.source_cols, part.row + r) : 0;
+          scales ? first_scale_of(rect.grid, rect.source_cols, rect.row + r) : 0;
       for (std::uint64_t c = first; c < last; ++c) {
-        const float scale = scales ? (*scales)[first_scale + ((part.col + c) / part.grid.block_cols)] : 1;
-        convert(part.conversion, source.dtype, in, c - first, scale, output.dtype,
+        const float scale = scales ? (*scales)[first_scale + ((rect.col + c) / rect.grid.block_cols)] : 1;
+        convert(rect.conversion, source.dtype, in, c - first, scale, output.dtype,
                 out + ((c - first) * col_step * size));
       }
     }
@@ -145,19 +145,19 @@ class Reference {
     return block_row * divide_up(cols, grid.block_cols);
   }
 
-  /// Null unless the part is scaled. Remembered, since a weight's scales take a pass over all of it.
-  Scales scales_for(const Part& part) {
-    const bool makes = needs_peaks(part);
-    if (!makes && part.conversion != Conversion::dequantize) return nullptr;
+  /// Null unless the rectangle is scaled. Remembered, since a weight's scales take a pass over all of it.
+  Scales scales_for(const CopyRect& rect) {
+    const bool makes = needs_peaks(rect);
+    if (!makes && rect.conversion != Conversion::dequantize) return nullptr;
     std::unique_lock lock(mutex_);
     constexpr std::size_t remembered = 64;
-    if (!scales_.contains(part.source) && scales_.size() >= remembered) scales_.clear();
-    std::shared_ptr<Entry>& slot = scales_[part.source];
+    if (!scales_.contains(rect.source) && scales_.size() >= remembered) scales_.clear();
+    std::shared_ptr<Entry>& slot = scales_[rect.source];
     if (!slot) slot = std::make_shared<Entry>();
     const std::shared_ptr<Entry> entry = slot;
     lock.unlock();
     const std::lock_guard entry_lock(entry->mutex);
-    if (entry->scales.empty()) entry->scales = makes ? make_scales(part) : read_scales(part.scale_source);
+    if (entry->scales.empty()) entry->scales = makes ? make_scales(rect) : read_scales(rect.scale_source);
     return {entry, &entry->scales};
   }
 
@@ -170,19 +170,19 @@ class Reference {
     return scales;
   }
 
-  [[nodiscard]] std::vector<float> make_scales(const Part& part) const {
-    const SourceTensor& source = catalog_.tensors[part.source];
+  [[nodiscard]] std::vector<float> make_scales(const CopyRect& rect) const {
+    const SourceTensor& source = catalog_.tensors[rect.source];
     const std::uint64_t cols = source.shape.back();
     const std::uint64_t rows = element_count(source.shape) / cols;
-    std::vector<float> scales(first_scale_of(part.grid, cols, rows - 1) +
-                              divide_up(cols, part.grid.block_cols));
-    SourceReader reader(catalog_, part.source);
+    std::vector<float> scales(first_scale_of(rect.grid, cols, rows - 1) +
+                              divide_up(cols, rect.grid.block_cols));
+    SourceReader reader(catalog_, rect.source);
     for (std::uint64_t r = 0; r < rows; ++r) {
       const auto row = reader.elements(r * cols, cols);
-      const std::uint64_t first = first_scale_of(part.grid, cols, r);
+      const std::uint64_t first = first_scale_of(rect.grid, cols, r);
       for (std::uint64_t c = 0; c < cols; ++c) {
         const float value = value_at(source.dtype, row, c);
-        float& peak = scales[first + (c / part.grid.block_cols)];
+        float& peak = scales[first + (c / rect.grid.block_cols)];
         if (is_finite(value)) peak = std::max({peak, value, -value});
       }
     }
@@ -244,22 +244,22 @@ std::string describe(const Catalog& catalog, const Layout& layout, const Differe
   const Output& output = layout.outputs[difference.output];
   std::string text = "tensor " + label_of(layout, output.name, output.rank);
   if (difference.byte) text += fmt::format(", first at its byte {}", *difference.byte);
-  for (const Part& part : layout.parts_of(output)) {
-    const SourceTensor& source = catalog.tensors[part.source];
-    std::uint64_t element = (part.row * part.source_cols) + part.col;
+  for (const CopyRect& rect : layout.rects_of(output)) {
+    const SourceTensor& source = catalog.tensors[rect.source];
+    std::uint64_t element = (rect.row * rect.source_cols) + rect.col;
     std::uint64_t byte_in_element = 0;
     if (difference.byte) {
       const std::uint64_t index = *difference.byte * 8 / bits_of(output.dtype);
-      if (index < part.to) continue;
-      std::uint64_t r = part.to_pitch == 0 ? 0 : (index - part.to) / part.to_pitch;
-      std::uint64_t c = index - part.to - (r * part.to_pitch);
-      if (part.transposed) std::swap(r, c);
-      if (r >= part.rows || c >= part.cols) continue;
-      element += (r * part.source_cols) + c;
-      if (part.conversion == Conversion::none)
+      if (index < rect.to) continue;
+      std::uint64_t r = rect.to_pitch == 0 ? 0 : (index - rect.to) / rect.to_pitch;
+      std::uint64_t c = index - rect.to - (r * rect.to_pitch);
+      if (rect.transposed) std::swap(r, c);
+      if (r >= rect.rows || c >= rect.cols) continue;
+      element += (r * rect.source_cols) + c;
+      if (rect.conversion == Conversion::none)
         byte_in_element = *difference.byte - bytes_of(output.dtype, index);
     }
-    if (part.conversion == Conversion::make_scale) element = 0;
+    if (rect.conversion == Conversion::make_scale) element = 0;
     return text + fmt::format(", from {} at offset {}", printable(catalog.files[source.file].path),
                               source.offset + bytes_of(source.dtype, element) + byte_in_element);
   }

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "backends/backend.hpp"
-#include "fst/fst.hpp"
+#include "fst/progress.hpp"
 #include "plan/layout.hpp"
 
 namespace fst {

@@ -1,7 +1,8 @@
 #pragma once
 
 #include "checkpoint/catalog.hpp"
-#include "fst/fst.hpp"
+#include "fst/progress.hpp"
+#include "fst/report.hpp"
 
 namespace fst {
 

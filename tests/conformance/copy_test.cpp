@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/host/crc.hpp"
+#include "ops/crc.hpp"
 #include "backends/host/host_backend.hpp"
 #include "conformance/rig.hpp"
 

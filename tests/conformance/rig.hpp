@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "pipeline/devices.hpp"
+#include "devices/devices.hpp"
 #include "support/catch.hpp"
 #include "sys/text.hpp"
 

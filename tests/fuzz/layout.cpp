@@ -42,13 +42,13 @@ Catalog fuzzed_catalog(const Json& tensors) {
   return catalog;
 }
 
-void check_part(const Part& part, const SourceTensor& source, const Output& output) {
-  expect(part.rows > 0 && part.cols > 0, "a part is never empty");
-  const std::uint64_t last = part.transposed ? ((part.cols - 1) * part.to_pitch) + part.rows - 1
-                                             : ((part.rows - 1) * part.to_pitch) + part.cols - 1;
-  expect(part.to + last < element_count(output.shape), "a part writes within its output");
-  if (part.conversion == Conversion::make_scale) return;
-  const std::uint64_t end = ((part.row + part.rows - 1) * part.source_cols) + part.col + part.cols;
+void check_part(const CopyRect& rect, const SourceTensor& source, const Output& output) {
+  expect(rect.rows > 0 && rect.cols > 0, "a part is never empty");
+  const std::uint64_t last = rect.transposed ? ((rect.cols - 1) * rect.to_pitch) + rect.rows - 1
+                                             : ((rect.rows - 1) * rect.to_pitch) + rect.cols - 1;
+  expect(rect.to + last < element_count(output.shape), "a part writes within its output");
+  if (rect.conversion == Conversion::make_scale) return;
+  const std::uint64_t end = ((rect.row + rect.rows - 1) * rect.source_cols) + rect.col + rect.cols;
   expect(end <= element_count(source.shape), "a part reads within its source");
 }
 
@@ -68,8 +68,8 @@ void fuzz(const std::string& input) {
   for (const Output& output : layout.outputs) {
     expect(output.bytes == bytes_of(output.dtype, element_count(output.shape)),
            "a size follows from its shape");
-    for (const Part& part : layout.parts_of(output))
-      check_part(part, catalog.tensors.at(part.source), output);
+    for (const CopyRect& rect : layout.rects_of(output))
+      check_part(rect, catalog.tensors.at(rect.source), output);
   }
 }
 

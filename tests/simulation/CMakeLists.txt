@@ -3,7 +3,9 @@ set(simulation ${PROJECT_BINARY_DIR}/simulation)
 
 add_library(fst_simulated_gpu MODULE plugin.cpp)
 target_include_directories(fst_simulated_gpu PRIVATE ..)
-target_link_libraries(fst_simulated_gpu PRIVATE fst fst_internal)
+target_link_libraries(fst_simulated_gpu PRIVATE fst_backends)
+target_link_options(fst_simulated_gpu PRIVATE LINKER:--exclude-libs,ALL)
+add_dependencies(fst_simulated_gpu fst)
 set_target_properties(fst_simulated_gpu PROPERTIES OUTPUT_NAME fst_cuda LIBRARY_OUTPUT_DIRECTORY ${simulation}/fst)
 add_custom_command(TARGET fst_simulated_gpu POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink ../lib/$<TARGET_SONAME_FILE_NAME:fst> ${simulation}/$<TARGET_SONAME_FILE_NAME:fst>)

@@ -9,7 +9,7 @@
 #include "support/temporary_folder.hpp"
 #include "sys/fail.hpp"
 #include "sys/parallel.hpp"
-#include "verify/findings.hpp"
+#include "verify/checks.hpp"
 
 namespace fst::test {
 namespace {
@@ -200,12 +200,12 @@ TEST_CASE("a round's scales wait until the weights before them no longer need th
   for (unsigned seed = 0; seed < 8; ++seed) {
     const Trial trial(seed, {{"dequantize", "on"}});
     const Schedule& schedule = trial.schedule();
-    const auto reads_scales = [&](const Step& step) {
-      return schedule.hold(schedule.sources_of(step)[0]) != nullptr;
+    const auto reads_scales = [&](const Window& window) {
+      return schedule.scratch_copy(schedule.sources_of(window)[0]) != nullptr;
     };
-    for (std::uint32_t i = 1, turn = 0; i < schedule.steps.size(); ++i) {
-      if (reads_scales(schedule.steps[i]) != reads_scales(schedule.steps[i - 1])) turn = i;
-      CHECK(schedule.steps[i].after == turn);
+    for (std::uint32_t i = 1, turn = 0; i < schedule.windows.size(); ++i) {
+      if (reads_scales(schedule.windows[i]) != reads_scales(schedule.windows[i - 1])) turn = i;
+      CHECK(schedule.windows[i].after == turn);
     }
     later_rounds += schedule.round_ends.size() - 1;
   }

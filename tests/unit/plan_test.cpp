@@ -56,36 +56,36 @@ std::string outputs_text(const Layout& layout, unsigned rank = 0) {
   return join(lines, "; ");
 }
 
-/// The first of layout.hpp's promises that a part breaks, if any. It marks the elements that it writes.
-std::string broken_promise(const Catalog& catalog, const Output& output, const Part& part,
+/// The first of layout.hpp's promises that a rectangle breaks, if any. It marks the elements that it writes.
+std::string broken_promise(const Catalog& catalog, const Output& output, const CopyRect& rect,
                            std::vector<bool>& written) {
-  const SourceTensor& source = catalog.tensors.at(part.source);
+  const SourceTensor& source = catalog.tensors.at(rect.source);
   std::uint64_t count = element_count(source.shape);
   std::uint64_t last = source.shape.empty() ? 1 : source.shape.back();
-  if (part.conversion == Conversion::make_scale) {
-    const std::uint64_t scale_rows = count / last / part.grid.block_rows;
-    last /= part.grid.block_cols;
+  if (rect.conversion == Conversion::make_scale) {
+    const std::uint64_t scale_rows = count / last / rect.grid.block_rows;
+    last /= rect.grid.block_cols;
     count = scale_rows * last;
   }
-  if (part.rows == 0 || part.cols == 0) return "empty";
-  if (part.col + part.cols > part.source_cols) return "past a row of the source";
-  if ((part.row + part.rows) * part.source_cols > count) return "past the source";
-  if ((part.transposed || part.conversion >= Conversion::dequantize) && part.source_cols != last) {
+  if (rect.rows == 0 || rect.cols == 0) return "empty";
+  if (rect.col + rect.cols > rect.source_cols) return "past a row of the source";
+  if ((rect.row + rect.rows) * rect.source_cols > count) return "past the source";
+  if ((rect.transposed || rect.conversion >= Conversion::dequantize) && rect.source_cols != last) {
     return "not in the source's rows";
   }
-  if ((part.conversion == Conversion::none) && source.dtype != output.dtype) return "changes type";
+  if ((rect.conversion == Conversion::none) && source.dtype != output.dtype) return "changes type";
   if (output.row_stride != 0) {
-    const std::uint64_t across = part.transposed ? part.rows : part.cols;
-    if (part.to_pitch != output.shape.back() || part.to % part.to_pitch + across > part.to_pitch) {
+    const std::uint64_t across = rect.transposed ? rect.rows : rect.cols;
+    if (rect.to_pitch != output.shape.back() || rect.to % rect.to_pitch + across > rect.to_pitch) {
       return "crosses a padded row";
     }
   }
-  for (const std::uint64_t edge : {part.source_cols, part.col, part.cols, part.to, part.to_pitch}) {
+  for (const std::uint64_t edge : {rect.source_cols, rect.col, rect.cols, rect.to, rect.to_pitch}) {
     if (edge * bits_of(output.dtype) % 8 != 0) return "inside a byte";
   }
-  for (std::uint64_t r = 0; r < part.rows; ++r) {
-    for (std::uint64_t c = 0; c < part.cols; ++c) {
-      const std::uint64_t at = part.to + (part.transposed ? c * part.to_pitch + r : r * part.to_pitch + c);
+  for (std::uint64_t r = 0; r < rect.rows; ++r) {
+    for (std::uint64_t c = 0; c < rect.cols; ++c) {
+      const std::uint64_t at = rect.to + (rect.transposed ? c * rect.to_pitch + r : r * rect.to_pitch + c);
       if (at >= written.size()) return "past the output";
       if (written[at]) return "overlaps";
       written[at] = true;
@@ -161,16 +161,16 @@ TEST_CASE("parts stay in bounds, never overlap, and fill their outputs") {
     }
     ++planned;
     std::string broken;
-    std::size_t parts = 0;
+    std::size_t rects = 0;
     for (const Output& output : layout.outputs) {
       std::vector<bool> written(element_count(output.shape));
-      if (output.first_part != parts || output.bytes != bytes_of(output.dtype, written.size()))
+      if (output.first_rect != rects || output.bytes != bytes_of(output.dtype, written.size()))
         broken = "counts";
-      parts += output.part_count;
-      for (const Part& part : layout.parts_of(output)) {
-        broken += &layout.outputs.at(part.output) != &output
+      rects += output.rect_count;
+      for (const CopyRect& rect : layout.rects_of(output)) {
+        broken += &layout.outputs.at(rect.output) != &output
                       ? "another's part"
-                      : broken_promise(request.catalog, output, part, written);
+                      : broken_promise(request.catalog, output, rect, written);
       }
       if (!output.name.starts_with("embed") &&
           std::find(written.begin(), written.end(), false) != written.end()) {
@@ -179,7 +179,7 @@ TEST_CASE("parts stay in bounds, never overlap, and fill their outputs") {
       if (!broken.empty())
         FAIL("trial " << trial << ", " << options << ", " << output.name << ": " << broken);
     }
-    REQUIRE(parts == layout.parts.size());
+    REQUIRE(rects == layout.rects.size());
     REQUIRE(std::ranges::is_sorted(layout.outputs, {}, &Output::rank));
   }
   CHECK(planned > 250);
@@ -223,14 +223,14 @@ TEST_CASE("a partial block of scales is not mistaken for a smaller block") {
   request.add("up_proj.weight", DType::f8_e4m3, {448, 128})
       .add("up_proj.weight_scale_inv", DType::f32, {4, 1});
   CHECK(request.refuses("tp=2", "cut at 224, inside a quantisation block of 128"));
-  CHECK(request.plan("tp=2 dequantize").parts[0].grid.block_rows == 128);
+  CHECK(request.plan("tp=2 dequantize").rects[0].grid.block_rows == 128);
 
   PlanRequest unclear;
   unclear.add("a.weight", DType::f8_e4m3, {96, 96}).add("a.weight_scale", DType::f32, {2, 2});
   CHECK(unclear.refuses("dequantize", "weight_block_size"));
   unclear.config = R"({"quantization_config": {"weight_block_size": [64, 48]}})";
-  CHECK(unclear.plan("dequantize").parts[0].grid.block_rows == 64);
-  CHECK(unclear.plan("dequantize").parts[0].grid.block_cols == 48);
+  CHECK(unclear.plan("dequantize").rects[0].grid.block_rows == 64);
+  CHECK(unclear.plan("dequantize").rects[0].grid.block_cols == 48);
   unclear.config = R"({"quantization_config": {"weight_block_size": [16, 16]}})";
   CHECK(unclear.refuses("dequantize", "don't fit"));
 }
@@ -333,7 +333,7 @@ TEST_CASE("names that only look like scales are cast") {
   const Layout layout = request.plan("dtype=f16");
   CHECK(outputs_text(layout) ==
         "norm.scale F16[4]; logit_scale F16[]; same F16[1]; a.weight F8_E4M3[4, 4]; a.scale F32[1]");
-  CHECK(layout.parts[2].conversion == Conversion::none);
+  CHECK(layout.rects[2].conversion == Conversion::none);
 }
 
 TEST_CASE("an FNUZ checkpoint is not converted twice") {
@@ -341,7 +341,7 @@ TEST_CASE("an FNUZ checkpoint is not converted twice") {
   request.add("a.weight", DType::f8_e4m3fnuz, {4, 4})
       .add("a.weight_scale", DType::f32, {})
       .add("k_scale", DType::f32, {});
-  CHECK(std::ranges::count(request.plan("fp8=fnuz").parts, Conversion::none, &Part::conversion) == 3);
+  CHECK(std::ranges::count(request.plan("fp8=fnuz").rects, Conversion::none, &CopyRect::conversion) == 3);
 }
 
 TEST_CASE("without rules, only matrices that are plainly linear are quantised") {

@@ -3,16 +3,18 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "fst/copy.hpp"
 #include "fst/error.hpp"
 #include "fst/options.hpp"
+#include "fst/progress.hpp"
 #include "fst/report.hpp"
 #include "fst/system.hpp"
 #include "fst/tensor.hpp"
@@ -24,17 +26,8 @@ struct CheckpointState;
 struct PlanState;
 struct ModelState;
 class ReadAhead;
+class TransferState;
 }  // namespace detail
-
-struct Progress {
-  std::string_view stage;  ///< "loading", "recomputing", "hashing" or "saving"
-  std::uint64_t done_bytes = 0;
-  std::uint64_t total_bytes = 0;
-};
-
-/// Called every few milliseconds, on the thread that asked for the work. To cancel, throw: the work stops,
-/// frees what it holds, and the exception comes out of the call.
-using OnProgress = std::function<void(const Progress&)>;
 
 /// The parsed headers of a checkpoint. Cheap to copy; holds no file open.
 class Checkpoint {
@@ -44,9 +37,48 @@ class Checkpoint {
 
   [[nodiscard]] std::vector<std::string> files() const;
 
+  /// In the order of the files, and within each of the bytes.
+  [[nodiscard]] std::vector<StoredTensor> tensors() const;
+
+  /// The files' `__metadata__`. Where files differ on a name, the first counts. Nothing if no file has any.
+  [[nodiscard]] std::optional<std::vector<std::pair<std::string, std::string>>> metadata() const;
+
+  /// Runs the copies as one verified load: a Transfer with one batch.
+  Report read_into(std::span<const Copy> copies, const Options& options, GpuStream stream = nullptr,
+                   const OnProgress& on_progress = {}) const;
+
  private:
   friend class Plan;
+  friend class Transfer;
   std::shared_ptr<const detail::CheckpointState> state_;
+};
+
+/// Copies from a checkpoint into the caller's memory, on other threads, while the caller adds more. It keeps
+/// its staging memory until it is destroyed, which stops the copying and waits until nothing more is written.
+/// Several threads may use one.
+class Transfer {
+ public:
+  /// `options.device` is where every destination lies. Of a folder of saved ranks, `options.rank` is read.
+  /// Options that choose, shard, convert or save tensors are refused, since the copies say what to load.
+  Transfer(const Checkpoint& checkpoint, const Options& options);
+
+  /// Starts the copies once the work that is on `stream` now has finished. Their memory must stay allocated,
+  /// and be left alone, until wait() ends or the transfer is destroyed.
+  ///
+  /// Throws Error (usage), and takes none of the copies, if a view is out of range, a destination is not on
+  /// the device, or two destinations given since the last wait() overlap.
+  void add(std::span<const Copy> copies, GpuStream stream = nullptr);
+
+  /// Returns when all that was added is complete and verified, so that any stream may use it. More may be
+  /// added afterwards. If it throws, nothing is being written any more, the destinations that were not yet
+  /// waited for hold unspecified bytes, and every later call throws too.
+  void wait(const OnProgress& on_progress = {});
+
+  /// Covers what is complete.
+  [[nodiscard]] Report report() const;
+
+ private:
+  std::shared_ptr<detail::TransferState> state_;
 };
 
 /// The tensors of a finished load. Cheap to copy.
@@ -95,6 +127,12 @@ class Plan {
 
   /// Loads, runs every check that the options ask for, and writes what they ask for.
   [[nodiscard]] Model load(const OnProgress& on_progress = {}) const;
+
+  /// As load, but into the caller's memory: a buffer for each of tensors(), aligned to the size of an
+  /// element. Row padding is left as it is. Writing starts once the work that is on `stream` now has
+  /// finished. Throws Error (usage) first if a buffer is too small, on another device, or overlaps another.
+  [[nodiscard]] Model load_into(std::span<const Buffer> buffers, GpuStream stream = nullptr,
+                                const OnProgress& on_progress = {}) const;
 
   /// Loads in batches, so that those the caller has not moved past fill at most `budget_bytes`; a larger
   /// tensor comes alone. A kept tensor keeps its batch, at most a third of the budget, in memory.

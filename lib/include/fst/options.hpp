@@ -63,6 +63,11 @@ struct Options {
   std::optional<DType> quantize;
   Scale scale = Scale::channel;
 
+  bool verbose = false;
+  /// Chooses only tensors with exactly these names, of those that `include` and `exclude` choose. An empty
+  /// list chooses nothing. The commands have no such option.
+  std::optional<std::vector<std::string>> names;
+
   /// Sets an option from text, as in set("chunk-size", "2MiB") or set("ep", "true"). Underscores may stand
   /// for dashes; include and exclude append. Throws Error (usage) for an unknown name or a bad value.
   void set(std::string_view name, std::string_view value);

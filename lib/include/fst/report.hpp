@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "fst/diagnostic.hpp"
 #include "fst/options.hpp"
 #include "fst/tensor.hpp"
 
@@ -75,6 +76,10 @@ struct Report {
   std::optional<QuantizationReport> quantization;
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
+  std::vector<Diagnostic> diagnostics;  ///< `checks`, `notes` and `warnings` hold their texts
+
+  /// Appends to `diagnostics`, and to the list of texts for its severity.
+  void add(Diagnostic diagnostic);
 
   /// bytes_loaded over load_seconds, in decimal gigabytes; absent for a dry run.
   [[nodiscard]] std::optional<double> gb_per_s() const;

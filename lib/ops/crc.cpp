@@ -1,4 +1,4 @@
-#include "backends/host/crc.hpp"
+#include "ops/crc.hpp"
 
 #include <isa-l/crc.h>
 

@@ -1,10 +1,10 @@
-#include "verify/findings.hpp"
+#include "verify/checks.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "backends/host/crc.hpp"
+#include "ops/crc.hpp"
 #include "checkpoint/listing.hpp"
 #include "schedule/geometry.hpp"
 #include "sys/fail.hpp"
@@ -25,12 +25,12 @@ std::string as_lines(const std::vector<std::string>& findings) {
 void check_steps(const Evidence& evidence) {
   std::vector<std::string> findings;
   for (const std::uint32_t index : evidence.loaded.damaged_steps) {
-    const Step& step = evidence.schedule.steps[index];
+    const Window& window = evidence.schedule.windows[index];
     std::vector<std::string> names;
-    for (const std::uint32_t source : evidence.schedule.sources_of(step))
+    for (const std::uint32_t source : evidence.schedule.sources_of(window))
       names.push_back(quote(evidence.catalog.tensors[source].name));
     findings.push_back(fmt::format("tensor {}, from {} at offset {} to {}", join(names, " or ", 3),
-                                   printable(evidence.catalog.files[step.file].path), step.begin, step.end));
+                                   printable(evidence.catalog.files[window.file].path), window.begin, window.end));
   }
   if (findings.empty()) return;
   fail(Failure::integrity, "checksum mismatch: what arrived on the device is not what was read, in{}{}",
@@ -40,7 +40,7 @@ void check_steps(const Evidence& evidence) {
 void check_copies(const Evidence& evidence) {
   std::vector<std::uint32_t> wrong;
   for (std::uint32_t i = 0; i < evidence.layout.outputs.size(); ++i) {
-    if (evidence.schedule.spots[i].copied &&
+    if (evidence.schedule.routes[i].copied &&
         evidence.loaded.tallies[i].crc != evidence.loaded.expected_by_output[i])
       wrong.push_back(i);
   }
@@ -145,7 +145,7 @@ void check_values(const Evidence& evidence, bool must_be_finite, Report& report)
     const Tally& tally = evidence.loaded.tallies[i];
     // The linear part of a CRC is 0 for zeros, so this costs nothing.
     if (evidence.tensors[i].crc32 && tally.crc == 0 && output.bytes >= suspicious_zero_bytes &&
-        output.part_count > 0) {
+        output.rect_count > 0) {
       zeroed.push_back(label_of(evidence.layout, output.name, output.rank));
     }
     if (tally.overflows > 0)
@@ -153,7 +153,7 @@ void check_values(const Evidence& evidence, bool must_be_finite, Report& report)
           fmt::format("{} ({})", label_of(evidence.layout, output.name, output.rank), tally.overflows));
     overflows += tally.overflows;
     if (tally.nans + tally.infinities == 0) continue;
-    const SourceTensor& source = evidence.catalog.tensors[evidence.layout.parts[output.first_part].source];
+    const SourceTensor& source = evidence.catalog.tensors[evidence.layout.rects[output.first_rect].source];
     nonfinite.push_back(fmt::format(
         "tensor {}, from {}: {} NaN, {} infinite", label_of(evidence.layout, output.name, output.rank),
         printable(evidence.catalog.files[source.file].path), tally.nans, tally.infinities));

@@ -1,23 +1,24 @@
-#include "pipeline/devices.hpp"
+#include "devices/devices.hpp"
 
-#include <array>
 #include <map>
 #include <mutex>
 #include <numeric>
 
 #include "backends/host/host_backend.hpp"
-#include "schedule/schedule.hpp"
+#include "devices/plugin.hpp"
 #include "sys/fail.hpp"
 #include "sys/parallel.hpp"
-#include "sys/shared_library.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
 namespace {
 
-Backend& load_plugin(const std::string& file_name) {
+/// A schedule has one bit for each device.
+constexpr unsigned device_limit = 64;
+
+Backend& load_backend(const std::string& file_name) {
   Backend* backend =
-      SharedLibrary::plugin(file_name).function<decltype(fst_backend)>("fst_backend")(backend_abi_version);
+      open_plugin(file_name).function<decltype(fst_backend)>("fst_backend")(backend_abi_version);
   if (backend == nullptr)
     fail(Failure::unavailable, "{} belongs to another version of fst; install fst again", file_name);
   return *backend;
@@ -54,18 +55,9 @@ std::vector<DeviceInfo> describe_devices(DeviceKind kind, std::vector<std::uint6
 
 }  // namespace
 
-std::string_view name_of(DeviceKind kind) {
-  return std::array{"cpu", "cuda", "rocm"}.at(static_cast<std::size_t>(kind));
-}
-
-std::string name_of(DeviceId device) {
-  if (device.kind == DeviceKind::cpu) return "cpu";
-  return fmt::format("{}:{}", name_of(device.kind), device.index);
-}
-
 Backend& backend_for(DeviceKind kind) {
   if (kind == DeviceKind::cpu) return host_backend();
-  return load_plugin(kind == DeviceKind::cuda ? "libfst_cuda.so" : "libfst_hip.so");
+  return load_backend(kind == DeviceKind::cuda ? "libfst_cuda.so" : "libfst_hip.so");
 }
 
 DeviceChoice choose_devices(const std::string& spec, bool has_local_rank) {

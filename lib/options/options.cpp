@@ -111,6 +111,8 @@ constexpr std::array option_infos = {
                set_number<&O::queue_depth, 1, 256>},
     OptionInfo{"stream", "", "Loading", "Keep nothing resident: check or save a model larger than memory",
                set_flag<&O::stream>},
+    OptionInfo{"verbose", "", "Loading", "Log what was chosen, and why, on standard error",
+               set_flag<&O::verbose>},
     OptionInfo{"include", "GLOB", "Choosing", "Load only these tensors; repeatable", set_text<&O::include>,
                true},
     OptionInfo{"exclude", "GLOB", "Choosing", "Leave these tensors out; repeatable", set_text<&O::exclude>,

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <span>
 
-#include "backends/crc_math.hpp"
-#include "backends/op.hpp"
+#include "ops/crc_math.hpp"
+#include "ops/op.hpp"
 
 namespace fst {
 

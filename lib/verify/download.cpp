@@ -1,4 +1,4 @@
-#include "pipeline/download.hpp"
+#include "verify/download.hpp"
 
 #include <algorithm>
 #include <atomic>

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "backends/backend.hpp"
-#include "fst/fst.hpp"
+#include "fst/progress.hpp"
 #include "plan/layout.hpp"
 
 namespace fst {

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "backends/portable.hpp"
+#include "ops/portable.hpp"
 #include "fst/dtype.hpp"
 
 namespace fst {

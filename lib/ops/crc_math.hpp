@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "backends/portable.hpp"
+#include "ops/portable.hpp"
 
 namespace fst {
 

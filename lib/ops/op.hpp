@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/portable.hpp"
+#include "ops/portable.hpp"
 #include "fst/dtype.hpp"
 
 namespace fst {
