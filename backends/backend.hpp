@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "ops/op.hpp"
 #include "fst/system.hpp"
+#include "ops/op.hpp"
 
 namespace fst {
 

@@ -47,7 +47,8 @@ Report dry_run_report(const Plan& plan, const Options& options) {
   if (!options.save.empty()) skipped.emplace_back("--save");
   Report report = plan.report();
   if (!skipped.empty())
-    report.warnings.push_back("--dry-run reads no data, so it skips " + join(skipped) + ".");
+    report.add({"checks-skipped", Severity::warning, "",
+                "--dry-run reads no data, so it skips " + join(skipped) + "."});
   return report;
 }
 

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "ops/crc_math.hpp"
 #include "backends/gpu/vendor.hpp"
+#include "ops/crc_math.hpp"
 #include "ops/op.hpp"
 
 namespace fst::gpu {

@@ -2,14 +2,14 @@
 #include <algorithm>
 
 #include "api/state.hpp"
-#include "ops/crc.hpp"
 #include "devices/devices.hpp"
-#include "verify/download.hpp"
+#include "ops/crc.hpp"
 #include "save/saver.hpp"
 #include "sys/fail.hpp"
 #include "sys/stopwatch.hpp"
 #include "sys/text.hpp"
 #include "verify/checks.hpp"
+#include "verify/download.hpp"
 #include "verify/manifest.hpp"
 #include "verify/sha256.hpp"
 

@@ -134,10 +134,8 @@ void describe_plan(detail::PlanState& plan) {
   report.staging_host_bytes = map.host_bytes();
   report.staging_device_bytes = map.device_bytes();
   if (layout.quantized_to) report.quantization = summarize_quantization(catalog, layout);
-  for (const auto* notes : {&layout.notes, &catalog.notes})
-    report.notes.insert(report.notes.begin(), notes->begin(), notes->end());
-  for (const auto* warnings : {&layout.warnings, &catalog.warnings}) {
-    report.warnings.insert(report.warnings.begin(), warnings->begin(), warnings->end());
+  for (const Diagnostics* diagnostics : {&catalog.diagnostics, &layout.diagnostics}) {
+    for (const Diagnostic& diagnostic : *diagnostics) report.add(diagnostic);
   }
 }
 

@@ -8,9 +8,9 @@
 #include <deque>
 
 #include "backends/host/host_backend.hpp"
+#include "devices/devices.hpp"
 #include "io/mapping.hpp"
 #include "io/reader.hpp"
-#include "devices/devices.hpp"
 #include "sys/copy.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"

@@ -22,8 +22,7 @@ Transport* Team::find_transport() {
   if (!launcher || launcher->world_size == 1 || launcher->name == "torchrun") return nullptr;
   Transport* transport = nullptr;
   try {
-    const auto join =
-        open_plugin("libfst_mpi.so").function<decltype(fst_transport)>("fst_transport");
+    const auto join = open_plugin("libfst_mpi.so").function<decltype(fst_transport)>("fst_transport");
     transport = join(transport_abi_version);
     if (transport == nullptr) fail(Failure::unavailable, "libfst_mpi.so belongs to another version of fst");
   } catch (const Error& error) {

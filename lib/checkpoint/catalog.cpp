@@ -63,7 +63,7 @@ std::vector<Header> read_headers(const FileSet& set, const Options& options, Cat
     fail(Failure::checkpoint, "{} of {} files cannot be loaded:{}", faults.size(), headers.size(),
          list_lines(faults, 20));
   }
-  if (filter) filter->finish(catalog.notes);
+  if (filter) filter->finish(catalog.diagnostics);
   return headers;
 }
 
@@ -83,7 +83,9 @@ void add_to_catalog(std::vector<Header>& headers, const std::string& prefix, Cat
       std::ranges::move(std::exchange(header.tensors, {}), std::back_inserter(catalog.tensors));
     }
     catalog.files.push_back(std::move(header.file));
-    std::ranges::move(header.warnings, std::back_inserter(catalog.warnings));
+    catalog.diagnostics.append(header.diagnostics);
+    catalog.metadata.push_back(header.has_metadata ? std::optional(std::move(header.metadata))
+                                                   : std::nullopt);
   }
 }
 

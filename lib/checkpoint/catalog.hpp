@@ -9,6 +9,7 @@
 #include "checkpoint/stamp.hpp"
 #include "fst/options.hpp"
 #include "io/source.hpp"
+#include "sys/diagnostics.hpp"
 #include "sys/file.hpp"
 #include "sys/json.hpp"
 
@@ -25,17 +26,22 @@ struct SourceTensor {
   std::optional<std::uint32_t> stored_crc;  ///< what --save recorded
 };
 
+struct MetadataEntry {
+  std::string name;
+  std::string value;
+};
+
 struct Catalog {
   std::string label;   ///< what the report calls the checkpoint
   std::string folder;  ///< where its config and tokenizer files would be
   std::vector<SourceFile> files;
+  std::vector<std::optional<std::vector<MetadataEntry>>> metadata;  ///< by file, as written
   std::vector<SourceTensor> tensors;  ///< by file, then offset; a name is unique within a rank
   unsigned saved_tp = 0;              ///< not 0 if the files are already split into ranks
   std::optional<unsigned> only_rank;  ///< if of those ranks only one was opened
   std::optional<Stamp> stamp;         ///< of the first file that --save wrote
   bool adapter = false;               ///< a PEFT adapter, whose names only look like the base model's
-  std::vector<std::string> notes;
-  std::vector<std::string> warnings;
+  Diagnostics diagnostics;
 };
 
 /// Finds and parses the checkpoint. Of the options it uses variant, allow_trailing_bytes and, for saved

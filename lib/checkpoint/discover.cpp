@@ -35,7 +35,7 @@ std::optional<FileSet> configured_set(const Folder& folder, Catalog& catalog) {
   try {
     config = read_config_file(config_path);
   } catch (const Error& error) {
-    catalog.warnings.emplace_back(error.what());  // the tensors can be found without it
+    catalog.diagnostics.warn("config-unreadable", error.what());  // the tensors can be found without it
   }
   const Json* weights = config.find("transformers_weights");
   if (weights == nullptr || !weights->is(Json::Type::string)) return std::nullopt;
@@ -92,15 +92,18 @@ std::vector<FileSet> pipeline_sets(const Folder& root, const std::string& varian
          quote(variant));
   }
   if (!without_variant.empty()) {
-    catalog.notes.push_back(fmt::format("{}: there is no variant {} of {}; using what is there", where,
-                                        quote(variant), list_names(without_variant)));
+    catalog.diagnostics.note("variant-missing",
+                             fmt::format("{}: there is no variant {} of {}; using what is there", where,
+                                         quote(variant), list_names(without_variant)));
   }
   if (!unlisted.empty()) {
-    catalog.notes.push_back(fmt::format("{}: skipped folders that model_index.json doesn't list: {}", where,
-                                        list_names(unlisted)));
+    catalog.diagnostics.note("folders-skipped",
+                             fmt::format("{}: skipped folders that model_index.json doesn't list: {}", where,
+                                         list_names(unlisted)));
   }
   if (!absent.empty()) {
-    catalog.warnings.push_back(
+    catalog.diagnostics.warn(
+        "components-missing",
         fmt::format("{}: model_index.json lists components that have no safetensors files: {}", where,
                     list_names({absent.begin(), absent.end()})));
   }
@@ -144,7 +147,7 @@ std::vector<FileSet> discover_files(const std::vector<std::string>& paths, const
     if (given.empty())
       fail(Failure::usage, "a checkpoint's path is empty. Check the variable that it came from.");
     if (!seen.insert((std::filesystem::path(given) / "").lexically_normal()).second) continue;
-    const std::string path = find_snapshot(given, catalog.notes).value_or(given);
+    const std::string path = find_snapshot(given, catalog.diagnostics).value_or(given);
     const bool whole_folder = is_folder(path);
     if (catalog.folder.empty()) catalog.folder = whole_folder ? path : folder_of(path);
     if (whole_folder) {
@@ -158,8 +161,8 @@ std::vector<FileSet> discover_files(const std::vector<std::string>& paths, const
   }
   if (!loose.empty()) sets.push_back(loose_set(std::move(loose)));
   if (!options.variant.empty() && !chose_in_folder) {
-    catalog.notes.emplace_back(
-        "--variant chooses within a folder, so it has no effect on files named directly");
+    catalog.diagnostics.note(
+        "option-idle", "--variant chooses within a folder, so it has no effect on files named directly");
   }
   catalog.label = seen.size() == 1 ? paths[0] : fmt::format("{} and {} more", paths[0], seen.size() - 1);
   catalog.adapter = std::ranges::all_of(sets, is_adapter_set);

@@ -145,14 +145,16 @@ FileSet Folder::choose(std::string variant, Catalog& catalog) const {
   }
   if (!passed_over.empty()) {
     const std::string others = list_names({passed_over.begin(), passed_over.end()});
-    catalog.notes.push_back(fmt::format(
-        "{}: using variant {} ({}) and skipping {}; --variant chooses", printable(path_), quote(variant),
-        printable(file_name_of(set.index ? set.index_path : set.paths[0])), others));
+    catalog.diagnostics.note(
+        "variant-chosen",
+        fmt::format("{}: using variant {} ({}) and skipping {}; --variant chooses", printable(path_),
+                    quote(variant), printable(file_name_of(set.index ? set.index_path : set.paths[0])),
+                    others));
     set.hint += fmt::format(" With --variant, the folder also offers {}.", others);
   }
   if (const auto unfinished = unfinished_downloads(); !unfinished.empty()) {
-    catalog.warnings.push_back(
-        fmt::format("{}: skipped unfinished downloads: {}", printable(path_), list_names(unfinished)));
+    catalog.diagnostics.warn("download-unfinished", fmt::format("{}: skipped unfinished downloads: {}",
+                                                                printable(path_), list_names(unfinished)));
     set.hint += fmt::format(" A download is unfinished: {}.", list_names(unfinished));
   }
   return set;
@@ -167,8 +169,9 @@ void Folder::note_skipped(const FileSet& set, std::string_view why, Catalog& cat
     if (!loaded.contains(path_in(path_, weights.name))) skipped.push_back(weights.name);
   }
   if (skipped.empty()) return;
-  catalog.notes.push_back(fmt::format("{}: skipped {} {}: {}", printable(path_),
-                                      format_count(skipped.size(), "file"), why, list_names(skipped)));
+  catalog.diagnostics.note("files-skipped",
+                           fmt::format("{}: skipped {} {}: {}", printable(path_),
+                                       format_count(skipped.size(), "file"), why, list_names(skipped)));
 }
 
 void Folder::fail_without_weights() const {

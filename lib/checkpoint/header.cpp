@@ -55,8 +55,10 @@ void drop_replaced_entries(Header& header) {
     }
   }
   if (!example) return;
-  header.warnings.push_back(fmt::format("{} has more than one entry for tensor {}; the last one counts",
-                                        printable(header.file.path), quote(tensors[*example].name)));
+  header.diagnostics.warn("tensor-repeated",
+                          fmt::format("{} has more than one entry for tensor {}; the last one counts",
+                                      printable(header.file.path), quote(tensors[*example].name)),
+                          tensors[*example].name);
   std::vector<SourceTensor> kept;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (!replaced[i]) kept.push_back(std::move(tensors[i]));
@@ -135,7 +137,7 @@ void check_file_size(Header& header, std::uint64_t data_bytes, bool allow_traili
          "--allow-trailing-bytes to load it anyway.",
          trailing, file.identity.size, described);
   }
-  header.warnings.push_back(trailing);
+  header.diagnostics.warn("trailing-bytes", trailing);
 }
 
 }  // namespace

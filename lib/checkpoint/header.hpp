@@ -15,17 +15,13 @@ constexpr std::uint64_t header_length_bytes = 8;
 constexpr std::uint64_t header_limit_bytes = 100'000'000;
 constexpr unsigned header_depth_limit = 127;
 
-struct MetadataEntry {
-  std::string name;
-  std::string value;
-};
-
 struct Header {
   SourceFile file;
   std::vector<SourceTensor> tensors;    ///< by offset
   std::vector<MetadataEntry> metadata;  ///< as written: of a repeated name, the last counts
   std::optional<Stamp> stamp;           ///< once apply_stamp() has run
-  std::vector<std::string> warnings;
+  bool has_metadata = false;            ///< perhaps an empty one
+  Diagnostics diagnostics;
 };
 
 /// Parses `start`, the first bytes of a file of `file_bytes`. They include the whole header if the file does.

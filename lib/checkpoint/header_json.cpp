@@ -73,6 +73,7 @@ class HeaderReader {
   void read_metadata(Value metadata) {
     if (token_of(metadata) == "null") return;
     if (metadata.type() != Type::object) refuse("__metadata__ is not an object");
+    header_.has_metadata = true;
     for (auto member : metadata.get_object()) {
       const std::string_view name = member.unescaped_key();
       std::string_view text;

@@ -47,7 +47,7 @@ std::optional<std::string> find_repository(const std::string& root, std::string_
 }
 
 std::string choose_snapshot(const std::string& repository, const std::string& revision,
-                            std::vector<std::string>& notes) {
+                            Diagnostics& diagnostics) {
   const std::string snapshots = path_in(repository, "snapshots");
   const std::string ref = path_in(repository, "refs/" + (revision.empty() ? "main" : revision));
   std::string commit = revision;
@@ -63,7 +63,8 @@ std::string choose_snapshot(const std::string& repository, const std::string& re
   }
   if (matching.size() == 1) {
     if (commit.empty())
-      notes.push_back("the cache has no 'main' for this model; using its only snapshot, " + shown[0]);
+      diagnostics.note("snapshot-chosen",
+                       "the cache has no 'main' for this model; using its only snapshot, " + shown[0]);
     return path_in(snapshots, matching[0]);
   }
   fail(Failure::checkpoint, "{} has {} snapshot for revision {}. {}", printable(repository),
@@ -81,11 +82,11 @@ std::optional<std::string> as_sha256(std::string_view text) {
 
 }  // namespace
 
-std::optional<std::string> find_snapshot(const std::string& path, std::vector<std::string>& notes) {
+std::optional<std::string> find_snapshot(const std::string& path, Diagnostics& diagnostics) {
   if (is_present(path)) {
     const bool is_repository =
         path.find("models--") != std::string::npos && is_folder(path_in(path, "snapshots"));
-    return is_repository ? std::optional(choose_snapshot(path, "", notes)) : std::nullopt;
+    return is_repository ? std::optional(choose_snapshot(path, "", diagnostics)) : std::nullopt;
   }
   const std::size_t at = path.find('@');
   const std::string id = path.substr(0, at);
@@ -94,7 +95,8 @@ std::optional<std::string> find_snapshot(const std::string& path, std::vector<st
     return std::nullopt;
 
   const std::string root = hub_cache_root();
-  if (const auto repository = find_repository(root, id)) return choose_snapshot(*repository, revision, notes);
+  if (const auto repository = find_repository(root, id))
+    return choose_snapshot(*repository, revision, diagnostics);
   if (id.ends_with(".safetensors") || id.ends_with(".json")) return std::nullopt;
   fail(Failure::checkpoint,
        "{}: no such file or folder, and no such model in the Hugging Face cache at {}. Check the path, or "

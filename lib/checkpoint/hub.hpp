@@ -5,12 +5,14 @@
 #include <string>
 #include <vector>
 
+#include "sys/diagnostics.hpp"
+
 namespace fst {
 
 /// The snapshot folder that `path` stands for, if it is `org/name[@revision]` and no file has that name, or
 /// is a repository's folder in a cache. Throws Error (checkpoint) if the cache lacks the model or the
 /// revision.
-std::optional<std::string> find_snapshot(const std::string& path, std::vector<std::string>& notes);
+std::optional<std::string> find_snapshot(const std::string& path, Diagnostics& diagnostics);
 
 /// The SHA-256, in hex, that the cache or a download's metadata records for a file.
 std::optional<std::string> recorded_sha256(const std::string& path);

@@ -39,7 +39,7 @@ void IndexFilter::apply(std::size_t file, std::vector<SourceTensor>& tensors) {
   outcomes_[file] = std::move(outcome);
 }
 
-void IndexFilter::finish(std::vector<std::string>& notes) const {
+void IndexFilter::finish(Diagnostics& diagnostics) const {
   std::vector<std::string> absent;
   for (std::size_t i = 0; i < found_.size(); ++i) {
     if (found_[i] != 0) continue;
@@ -60,16 +60,19 @@ void IndexFilter::finish(std::vector<std::string>& notes) const {
     all.bytes += outcome.bytes;
   }
   if (!all.stale.empty()) {
-    notes.push_back(fmt::format("{}: skipped stale copies of {} that the index takes from another file: {}",
-                                where_, format_count(all.stale.size(), "tensor"), join(all.stale, ", ", 5)));
+    diagnostics.note("stale-tensors-skipped",
+                     fmt::format("{}: skipped stale copies of {} that the index takes from another file: {}",
+                                 where_, format_count(all.stale.size(), "tensor"), join(all.stale, ", ", 5)));
   }
   if (!all.unindexed.empty()) {
-    notes.push_back(fmt::format("{}: skipped {} not in the index: {}", where_,
-                                format_count(all.unindexed.size(), "tensor"), join(all.unindexed, ", ", 5)));
+    diagnostics.note("unindexed-tensors-skipped",
+                     fmt::format("{}: skipped {} not in the index: {}", where_,
+                                 format_count(all.unindexed.size(), "tensor"), join(all.unindexed, ", ", 5)));
   }
   if (index_.total_size.value_or(all.bytes) != all.bytes) {
-    notes.push_back(fmt::format("{}: total_size says {} bytes, but the tensors have {}", where_,
-                                *index_.total_size, all.bytes));
+    diagnostics.note("index-size-differs",
+                     fmt::format("{}: total_size says {} bytes, but the tensors have {}", where_,
+                                 *index_.total_size, all.bytes));
   }
 }
 

@@ -20,7 +20,7 @@ class IndexFilter {
   void apply(std::size_t file, std::vector<SourceTensor>& tensors);
 
   /// After every file: throws Error (checkpoint) if tensors are missing, and notes what was skipped.
-  void finish(std::vector<std::string>& notes) const;
+  void finish(Diagnostics& diagnostics) const;
 
  private:
   struct Outcome {

@@ -103,7 +103,8 @@ unsigned SavedRanks::guess_tp(Catalog& catalog) const {
   const unsigned found = ranks_found_.back() + 1;
   const bool one_nodes_share = ranks_found_.size() == 1 || ranks_found_.size() < found;
   if (!rank_ || !one_nodes_share || given_tp_ <= found) return found;
-  catalog.notes.push_back(
+  catalog.diagnostics.note(
+      "rank-count-assumed",
       fmt::format("the files don't record how many ranks there are; taking it to be {}", given_tp_));
   return given_tp_;
 }

@@ -6,8 +6,8 @@
 #include <cstring>
 #include <type_traits>
 
-#include "ops/portable.hpp"
 #include "fst/dtype.hpp"
+#include "ops/portable.hpp"
 
 namespace fst {
 

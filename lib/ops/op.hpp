@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/portable.hpp"
 #include "fst/dtype.hpp"
+#include "ops/portable.hpp"
 
 namespace fst {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "ops/crc.hpp"
 #include "backends/host/host_backend.hpp"
+#include "ops/crc.hpp"
 
 namespace fst {
 namespace {

@@ -78,7 +78,7 @@ class Overseer {
       const Output& output = job_.layout.outputs[i];
       const Extent whole = whole_extent(output);
       inspections_[job_.schedule.routes[i].device].add(i, whole, job_.memory_of(i),
-                                                      in_memory(output, whole).pitch);
+                                                       in_memory(output, whole).pitch);
     }
     for (std::size_t device = 0; device < queues_.size(); ++device)
       inspections_[device].submit(*queues_[device]);

@@ -76,9 +76,9 @@ struct WorkspaceMap {
 struct Loaded {
   std::vector<std::shared_ptr<std::byte>> arenas;  ///< by rank; empty when streaming
   std::vector<Tally> tallies;                      ///< by output
-  std::vector<std::uint32_t> expected_by_output;   ///< linear CRCs of what was read, for Route::copied outputs
-  std::vector<std::uint32_t> read_by_source;       ///< the same, for converted sources with a stored CRC
-  std::vector<std::uint32_t> damaged_steps;        ///< those whose bytes changed on the way to a device
+  std::vector<std::uint32_t> expected_by_output;  ///< linear CRCs of what was read, for Route::copied outputs
+  std::vector<std::uint32_t> read_by_source;      ///< the same, for converted sources with a stored CRC
+  std::vector<std::uint32_t> damaged_steps;       ///< those whose bytes changed on the way to a device
   std::vector<double> seconds_by_rank;
   bool read_on_host = true;
   bool had_one_copy = false;

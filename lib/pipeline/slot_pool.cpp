@@ -5,7 +5,10 @@
 namespace fst {
 
 SlotPool::SlotPool(const Schedule& schedule, std::span<Slot> slots, std::uint64_t read_bytes)
-    : schedule_(schedule), read_bytes_(read_bytes), done_(schedule.windows.size()), seconds_(done_.size() + 1) {
+    : schedule_(schedule),
+      read_bytes_(read_bytes),
+      done_(schedule.windows.size()),
+      seconds_(done_.size() + 1) {
   for (Slot& slot : slots) free_.insert(free_.begin(), &slot);
 }
 
@@ -21,8 +24,8 @@ Task SlotPool::next(bool may_read, bool may_wait, const std::stop_token& stop) {
   return task;
 }
 
-/// Each window that is left belongs to a thread that will ask again. Idle threads can end now, beside the last
-/// copies: waking and ending them afterwards would take a millisecond or two.
+/// Each window that is left belongs to a thread that will ask again. Idle threads can end now, beside the
+/// last copies: waking and ending them afterwards would take a millisecond or two.
 bool SlotPool::is_winding_down() const {
   return next_step_ == done_.size() && filling_ == nullptr && parked_.empty();
 }
@@ -86,7 +89,8 @@ void SlotPool::finish(const Task& task) {
 void SlotPool::retire(Slot& slot) {
   retiring_ = false;
   free_.push_back(&slot);
-  if (const Window& window = schedule_.windows[slot.window]; !window.from_scratch) bytes_done_ += window.bytes();
+  if (const Window& window = schedule_.windows[slot.window]; !window.from_scratch)
+    bytes_done_ += window.bytes();
   done_[slot.window] = true;
   std::uint32_t complete = steps_complete_;
   while (complete < done_.size() && done_[complete]) seconds_[++complete] = clock_.seconds();

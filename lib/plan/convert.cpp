@@ -71,13 +71,14 @@ class Converter {
 
   void finish() const {
     for (const Item& item : job_.items) job_.layout.conversions.insert(item.conversion);
-    auto& warnings = job_.layout.warnings;
+    Diagnostics& diagnostics = job_.layout.diagnostics;
     if (options_.quantize && !job_.layout.quantized_to) {
-      warnings.emplace_back(
-          "--quantize found no linear weights. Name them in --rules, with \"linear\": true.");
+      diagnostics.warn("nothing-quantized",
+                       "--quantize found no linear weights. Name them in --rules, with \"linear\": true.");
     }
     if (!unscaled_.empty()) {
-      warnings.push_back(
+      diagnostics.warn(
+          "scale-missing",
           fmt::format("--dequantize left these INT8 weights as they are, as they have no scale: {}.",
                       join(unscaled_, ", ", 3)));
     }

@@ -1,4 +1,5 @@
-// Turns targets into each rank's outputs and rectangles. This runs once a tensor a rank, so it looks nothing up.
+// Turns targets into each rank's outputs and rectangles. This runs once a tensor a rank, so it looks nothing
+// up.
 #include <algorithm>
 
 #include "plan/steps.hpp"
@@ -157,8 +158,8 @@ class Emitter {
     to.at = after;
   }
 
-  /// A rectangle of the newest output. Like outputs, rectangles are filled where they stay: copying a struct that was
-  /// just written stalls until every earlier store, to cold memory too, has landed.
+  /// A rectangle of the newest output. Like outputs, rectangles are filled where they stay: copying a struct
+  /// that was just written stalls until every earlier store, to cold memory too, has landed.
   CopyRect& add_part(const Item& item) {
     CopyRect& rect = parts_.emplace_back();
     rect.source = item.source;

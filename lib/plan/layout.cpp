@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "plan/selection.hpp"
 #include "plan/steps.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/reserve.hpp"
-#include "plan/selection.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
@@ -126,15 +126,18 @@ void add_builtin_rules(const Catalog& catalog, const Options& options, const Mod
   const bool by_family = shards(catalog, options) || fuses(catalog, options);
   if (catalog.adapter && rules.rules.empty()) {
     if (by_family)
-      layout.notes.emplace_back("An adapter goes whole to every rank, unless --rules splits it.");
+      layout.diagnostics.note("adapter-replicated",
+                              "An adapter goes whole to every rank, unless --rules splits it.");
     return;
   }
   const bool users_own = !rules.rules.empty();
   const std::string type = model.type();
   if (rules.add_builtin(type) || !by_family || users_own) return;
-  layout.notes.push_back(fmt::format(
-      "{}, so only the common names (q_proj, down_proj, embed_tokens, ...) have rules. --rules adds others.",
-      type.empty() ? "No config gives a model_type" : "The model_type " + quote(type) + " is not built in"));
+  layout.diagnostics.note("model-type-unknown",
+                          fmt::format("{}, so only the common names (q_proj, down_proj, embed_tokens, ...) "
+                                      "have rules. --rules adds others.",
+                                      type.empty() ? "No config gives a model_type"
+                                                   : "The model_type " + quote(type) + " is not built in"));
 }
 
 void report_unused(const Job& job, std::size_t users_rules) {
@@ -151,19 +154,23 @@ void report_unused(const Job& job, std::size_t users_rules) {
     if (!used[index]) labels.push_back(quote(job.rules.rules[index].label));
   }
   if (!labels.empty()) {
-    job.layout.warnings.push_back(fmt::format(
-        "These rules apply to no tensor: {}. A rule matches the last dotted components of a name, in "
-        "the same letter case, and the first rule that matches wins.",
-        join(labels, ", ", 5)));
+    job.layout.diagnostics.warn(
+        "rules-unused",
+        fmt::format(
+            "These rules apply to no tensor: {}. A rule matches the last dotted components of a name, in "
+            "the same letter case, and the first rule that matches wins.",
+            join(labels, ", ", 5)));
   }
   if (job.options.ep && !experts && shards(job.catalog, job.options)) {
-    job.layout.notes.emplace_back("--ep changes nothing, as no rule finds experts in this checkpoint.");
+    job.layout.diagnostics.note("option-idle",
+                                "--ep changes nothing, as no rule finds experts in this checkpoint.");
   }
 }
 
 void report_idle_conversions(const Options& options, Layout& layout) {
   const auto note_unless = [&](bool used, std::string_view option, std::string_view lack) {
-    if (!used) layout.notes.push_back(fmt::format("{} changes nothing, as {}.", option, lack));
+    if (!used)
+      layout.diagnostics.note("option-idle", fmt::format("{} changes nothing, as {}.", option, lack));
   };
   const auto does = [&](Conversion conversion) { return layout.conversions.contains(conversion); };
   if (options.dequantize)
@@ -202,11 +209,11 @@ void report_unmatched_patterns(const Catalog& catalog, const Options& options, L
     if (patterns.size() == options.include.size() && !catalog.only_rank &&
         (!fused || options.exclude.empty()))
       fail(Failure::usage, "{}", complaint("--include", patterns));
-    layout.warnings.push_back(complaint("--include", patterns));
+    layout.diagnostics.warn("pattern-unmatched", complaint("--include", patterns));
   }
   // A fused name that was excluded is in neither list.
   if (const auto patterns = unmatched(options.exclude); !patterns.empty() && !fused)
-    layout.warnings.push_back(complaint("--exclude", patterns));
+    layout.diagnostics.warn("pattern-unmatched", complaint("--exclude", patterns));
 }
 
 std::vector<bool> choose(const Job& job) {
@@ -261,7 +268,8 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
   layout.settings = settings_of(options, layout.tp, needs_rules ? digest : "");
   layout.fused = fuses(catalog, options);
   if (catalog.saved_tp != 0 && (options.layout == Naming::vllm || options.ep)) {
-    layout.notes.emplace_back("Saved ranks load as they were saved: --layout and --ep change nothing.");
+    layout.diagnostics.note("option-idle",
+                            "Saved ranks load as they were saved: --layout and --ep change nothing.");
   }
   if (!needs_rules && layout.tp == 1 && !options.dtype && options.fp8 != Fp8::fnuz) {
     lay_out_whole(catalog, options, layout);

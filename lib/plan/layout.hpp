@@ -14,9 +14,9 @@
 #include <utility>
 #include <vector>
 
-#include "ops/op.hpp"
 #include "checkpoint/catalog.hpp"
 #include "fst/options.hpp"
+#include "ops/op.hpp"
 
 namespace fst {
 
@@ -40,7 +40,8 @@ struct Output {
 ///
 /// - A rectangle is never empty, and rectangles of one output never overlap.
 /// - With a scaled conversion or a transposition, `source_cols` is the source's last dimension.
-/// - In a padded output, `to_pitch` is the output's last dimension and no row of a rectangle crosses a row's end.
+/// - In a padded output, `to_pitch` is the output's last dimension and no row of a rectangle crosses a row's
+/// end.
 /// - With sub-byte types, every row starts and ends on a byte in both tensors.
 /// - For Conversion::make_scale the "source" is the matrix of the weight's scales, as `grid` lays them out.
 struct CopyRect {
@@ -70,7 +71,7 @@ struct Layout {
   unsigned tp = 1;
   std::vector<unsigned> ranks;  ///< those that were laid out, ascending
   std::vector<Output> outputs;  ///< by rank, then in about the checkpoint's order
-  std::vector<CopyRect> rects;      ///< by output
+  std::vector<CopyRect> rects;  ///< by output
   bool fused = false;           ///< as for vLLM, so that outputs have names of their own
   // These four are of the whole model, whichever ranks were laid out.
   std::set<Conversion> conversions;
@@ -82,8 +83,7 @@ struct Layout {
   /// The options that change bytes, those at their defaults left out. Manifests and saved shards record them.
   Settings settings;
   std::uint64_t unmatched_bytes = 0;  ///< of source matrices replicated because no rule matched
-  std::vector<std::string> notes;
-  std::vector<std::string> warnings;
+  Diagnostics diagnostics;
   std::unique_ptr<std::pmr::monotonic_buffer_resource> storage =
       std::make_unique<std::pmr::monotonic_buffer_resource>();
 

@@ -3,11 +3,11 @@
 #include <unordered_map>
 
 #include "plan/scales.hpp"
+#include "plan/selection.hpp"
 #include "plan/steps.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/reserve.hpp"
-#include "plan/selection.hpp"
 #include "sys/text.hpp"
 
 namespace fst::plan {
@@ -91,10 +91,10 @@ class Fuser {
     for (const Item& item : items) gather(item);
     for (Group& group : groups_) add(group);
     if (unfused_ > 0) {
-      job_.layout.notes.push_back(
-          fmt::format("Left {} unfused, such as {}: the checkpoint lacks the rest of the "
-                      "fused layer.",
-                      format_count(unfused_, "tensor"), quote(first_unfused_)));
+      job_.layout.diagnostics.note(
+          "left-unfused", fmt::format("Left {} unfused, such as {}: the checkpoint lacks the rest of the "
+                                      "fused layer.",
+                                      format_count(unfused_, "tensor"), quote(first_unfused_)));
     }
   }
 
@@ -273,8 +273,8 @@ std::vector<bool> choose_for_vllm(const Job& job) {
     }
   }
   if (skipped > 0) {
-    job.layout.notes.push_back(
-        fmt::format("Skipped {} that vLLM doesn't load.", format_count(skipped, "tensor")));
+    job.layout.diagnostics.note("skipped-for-vllm", fmt::format("Skipped {} that vLLM doesn't load.",
+                                                                format_count(skipped, "tensor")));
   }
   return chosen;
 }

@@ -53,7 +53,9 @@ std::string_view name_of(Severity severity) {
 }
 
 void Report::add(Diagnostic diagnostic) {
-  std::array{&checks, &notes, &warnings}.at(static_cast<std::size_t>(diagnostic.severity))->push_back(diagnostic.text);
+  std::array{&checks, &notes, &warnings}
+      .at(static_cast<std::size_t>(diagnostic.severity))
+      ->push_back(diagnostic.text);
   diagnostics.push_back(std::move(diagnostic));
 }
 
@@ -95,7 +97,12 @@ std::string to_json(const Report& report, std::optional<std::span<const Tensor>>
     json.field("worst_relative_error", measured(summary->worst_relative_error)).end();
   }
   json.field("checks", report.checks).field("notes", report.notes).field("warnings", report.warnings);
-  json.key("ranks").begin_array();
+  json.key("diagnostics").begin_array();
+  for (const Diagnostic& diagnostic : report.diagnostics) {
+    json.begin_object().field("code", diagnostic.code).field("severity", name_of(diagnostic.severity));
+    json.field("tensor", unless_empty(diagnostic.tensor)).field("text", diagnostic.text).end();
+  }
+  json.end().key("ranks").begin_array();
   for (const RankReport& rank : report.ranks) write_rank(json, rank, tensors);
   return json.finish();
 }

@@ -9,8 +9,8 @@
 #include <mutex>
 #include <ranges>
 
-#include "ops/crc.hpp"
 #include "checkpoint/file_name.hpp"
+#include "ops/crc.hpp"
 #include "save/model_files.hpp"
 #include "save/shards.hpp"
 #include "save/staging.hpp"

@@ -18,7 +18,8 @@ inline bool takes_row_peaks(const CopyRect& rect, const SourceTensor& source) {
          bytes_of(source.dtype, cols) <= 256 * KiB;
 }
 
-/// The bytes of the file that a rectangle reads. A peak depends on bytes outside the rectangle's own rectangle.
+/// The bytes of the file that a rectangle reads. A peak depends on bytes outside the rectangle's own
+/// rectangle.
 inline Extent source_extent(const CopyRect& rect, const SourceTensor& source) {
   if (needs_peaks(rect)) {
     const std::uint64_t row_bytes = bytes_of(source.dtype, last_dimension(source.shape));

@@ -26,7 +26,7 @@ void place_outputs(const Layout& layout, unsigned device_count, Schedule& schedu
       return rect.conversion == Conversion::none && !rect.transposed;
     });
     schedule.routes.push_back({schedule.arena_bytes[arena], schedule.tally_counts[device]++, arena,
-                              static_cast<std::uint8_t>(device), copied});
+                               static_cast<std::uint8_t>(device), copied});
     schedule.arena_bytes[arena] += round_up(memory_bytes(output), tensor_alignment);
   }
 }
@@ -132,7 +132,8 @@ void cut_windows(const Catalog& catalog, const Layout& layout, const ScheduleLim
     std::vector<std::uint32_t> scales;
     std::vector<std::uint32_t> rest;
     for (; next < end; ++next) {
-      if (schedule.scratch_copy(next) == nullptr || schedule.scratch_copy(next)->for_peaks) rest.push_back(next);
+      if (schedule.scratch_copy(next) == nullptr || schedule.scratch_copy(next)->for_peaks)
+        rest.push_back(next);
       const auto rects = schedule.rects_from(next);
       if (!rects.empty() && layout.rects[rects.front()].conversion == Conversion::dequantize)
         scales.push_back(layout.rects[rects.front()].scale_source);
@@ -167,8 +168,8 @@ void measure(const Catalog& catalog, const Layout& layout, Schedule& schedule) {
     largest_window = std::max(largest_window, window.bytes());
     if (window.from_scratch) continue;
     schedule.bytes_to_read += window.bytes();
-    schedule.largest_read = std::max(
-        schedule.largest_read, round_up(window.end, read_alignment) - round_down(window.begin, read_alignment));
+    schedule.largest_read = std::max(schedule.largest_read, round_up(window.end, read_alignment) -
+                                                                round_down(window.begin, read_alignment));
   }
   schedule.largest_piece = largest_window;
   for (const CopyRect& rect : layout.rects) {

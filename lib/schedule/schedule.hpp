@@ -45,9 +45,9 @@ struct Window {
   std::uint64_t end = 0;
   std::uint32_t first_source = 0;  ///< range in Schedule::sources
   std::uint32_t source_count = 0;
-  std::uint32_t after = 0;  ///< its ops wait until this many of the first windows are complete
-  bool converts = false;    ///< some of its bytes go elsewhere than unchanged into an output
-  bool from_scratch = false;   ///< nothing is read: the window's bytes are in scratch memory
+  std::uint32_t after = 0;    ///< its ops wait until this many of the first windows are complete
+  bool converts = false;      ///< some of its bytes go elsewhere than unchanged into an output
+  bool from_scratch = false;  ///< nothing is read: the window's bytes are in scratch memory
 
   [[nodiscard]] std::uint64_t bytes() const { return end - begin; }
 };
@@ -60,14 +60,14 @@ struct ScheduleLimits {
 };
 
 struct Schedule {
-  std::vector<Route> routes;                  ///< by output
+  std::vector<Route> routes;                ///< by output
   std::vector<std::uint64_t> arena_bytes;   ///< by rank
   std::vector<unsigned> device_of_arena;    ///< by rank
   std::vector<std::uint32_t> tally_counts;  ///< by device
 
-  std::vector<std::uint32_t> rects;        ///< indices in Layout::rects, by source
-  std::vector<std::uint32_t> rects_begin;  ///< by source, and one more
-  std::vector<std::uint32_t> scratch_copy_of;      ///< by source: index in `holds`, or no_scratch_copy
+  std::vector<std::uint32_t> rects;            ///< indices in Layout::rects, by source
+  std::vector<std::uint32_t> rects_begin;      ///< by source, and one more
+  std::vector<std::uint32_t> scratch_copy_of;  ///< by source: index in `holds`, or no_scratch_copy
   std::vector<ScratchCopy> scratch_copies;
   /// Sources are read in rounds, whose scales take turns in the same memory. These are the rounds' ends.
   std::vector<std::uint32_t> round_ends;

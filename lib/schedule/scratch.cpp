@@ -25,7 +25,8 @@ class WeightRing {
       if (ring_bytes(i) == 0) continue;
       if ((start % size_) + ring_bytes(i) > size_) start = round_up(start, size_);
       weights_[i].start = start;
-      schedule.scratch_copies[schedule.scratch_copy_of[schedule.sources[i]]].offset = schedule.scratch_bytes + (start % size_);
+      schedule.scratch_copies[schedule.scratch_copy_of[schedule.sources[i]]].offset =
+          schedule.scratch_bytes + (start % size_);
       plan_conversions(i);
     }
     schedule.scratch_bytes += size_;
@@ -130,7 +131,7 @@ class WeightRing {
 }  // namespace
 
 void choose_scratch_copies(const Catalog& catalog, const Layout& layout, const ScheduleLimits& limits,
-                  Schedule& schedule) {
+                           Schedule& schedule) {
   schedule.scratch_copy_of.assign(catalog.tensors.size(), no_scratch_copy);
   std::uint64_t scale_bytes = 0;
   std::uint64_t most_scale_bytes = 0;
@@ -158,7 +159,8 @@ void choose_scratch_copies(const Catalog& catalog, const Layout& layout, const S
         most_scale_bytes = std::max(most_scale_bytes, scale_bytes);
       }
     }
-    schedule.scratch_copies[schedule.scratch_copy_of[index]].devices |= 1ULL << schedule.routes[rect.output].device;
+    schedule.scratch_copies[schedule.scratch_copy_of[index]].devices |=
+        1ULL << schedule.routes[rect.output].device;
   }
   schedule.round_ends.push_back(static_cast<std::uint32_t>(catalog.tensors.size()));
   schedule.peaks_bytes = round_up(schedule.peaks_bytes, tensor_alignment);

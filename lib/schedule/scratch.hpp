@@ -13,18 +13,18 @@ inline std::uint64_t bytes_in_ring(const ScratchCopy* scratch_copy, const Source
 /// The most that the weights which join a window midway may take of the ring.
 inline std::uint64_t ring_bytes_per_window(const ScheduleLimits& limits) { return 2 * limits.window_bytes; }
 
-/// With this much ring beyond the largest weight, no window overwrites a weight whose conversion would have to
-/// wait for that same window.
+/// With this much ring beyond the largest weight, no window overwrites a weight whose conversion would have
+/// to wait for that same window.
 inline std::uint64_t least_scratch_slack(const ScheduleLimits& limits) {
   return (2 * ring_bytes_per_window(limits)) + limits.scratch_window_bytes;
 }
 
 /// Decides which sources are held and on which devices, and gives peaks and scales their places.
 void choose_scratch_copies(const Catalog& catalog, const Layout& layout, const ScheduleLimits& limits,
-                  Schedule& schedule);
+                           Schedule& schedule);
 
-/// Gives held weights places in a ring, adds the windows that quantise them, and makes each window wait for what
-/// it needs: a conversion for the whole weight, and a read for the conversion that frees its place.
+/// Gives held weights places in a ring, adds the windows that quantise them, and makes each window wait for
+/// what it needs: a conversion for the whole weight, and a read for the conversion that frees its place.
 void add_quantizing_windows(const Catalog& catalog, const ScheduleLimits& limits, Schedule& schedule);
 
 }  // namespace fst

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "ops/crc.hpp"
 #include "checkpoint/listing.hpp"
+#include "ops/crc.hpp"
 #include "schedule/geometry.hpp"
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
@@ -30,7 +30,8 @@ void check_steps(const Evidence& evidence) {
     for (const std::uint32_t source : evidence.schedule.sources_of(window))
       names.push_back(quote(evidence.catalog.tensors[source].name));
     findings.push_back(fmt::format("tensor {}, from {} at offset {} to {}", join(names, " or ", 3),
-                                   printable(evidence.catalog.files[window.file].path), window.begin, window.end));
+                                   printable(evidence.catalog.files[window.file].path), window.begin,
+                                   window.end));
   }
   if (findings.empty()) return;
   fail(Failure::integrity, "checksum mismatch: what arrived on the device is not what was read, in{}{}",

@@ -5,13 +5,13 @@
 #include <map>
 #include <mutex>
 
+#include "io/open_file.hpp"
 #include "ops/crc.hpp"
 #include "ops/numerics.hpp"
-#include "io/open_file.hpp"
-#include "verify/download.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/text.hpp"
+#include "verify/download.hpp"
 
 namespace fst {
 namespace {

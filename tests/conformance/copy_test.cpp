@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "ops/crc.hpp"
 #include "backends/host/host_backend.hpp"
 #include "conformance/rig.hpp"
+#include "ops/crc.hpp"
 
 namespace fst::test {
 

@@ -168,7 +168,7 @@ TEST_CASE("a synthetic model of any size is about that size, and shards for up t
       for (const unsigned tp : {2, 4, 8}) {
         const Layout layout = make_layout(catalog, config, {}, {.tp = tp, .rank = tp - 1});
         CHECK(layout.unmatched_bytes == 0);
-        CHECK(layout.warnings.empty());
+        CHECK(std::ranges::count(layout.diagnostics, Severity::warning, &Diagnostic::severity) == 0);
       }
     }
   }

@@ -247,7 +247,7 @@ TEST_CASE("wild numbers in a config are errors") {
     CHECK(request.refuses("dequantize", "weight_block_size", Failure::checkpoint));
   }
   request.config = R"({"Model_Type": "LLAMA", "NUM_ATTENTION_HEADS": 2.0})";
-  CHECK(request.plan("tp=2").notes.empty());
+  CHECK(request.plan("tp=2").diagnostics.empty());
 }
 
 TEST_CASE("rules match whole components, and mistakes in them are named") {
@@ -263,7 +263,7 @@ TEST_CASE("rules match whole components, and mistakes in them are named") {
   CHECK(request.plan("tp=2").unmatched_bytes == 24);
   request.rules = R"({"rules": [{"match": "lora_A", "split": "row"}, {"match": "typo", "split": "row"}]})";
   CHECK(contains(outputs_text(request.plan("tp=2")), "lora_A.weight U8[4, 1]"));
-  CHECK(contains(request.plan("tp=2").warnings.at(0), "no tensor: 'typo'"));
+  CHECK(contains(request.plan("tp=2").diagnostics.at(0).text, "no tensor: 'typo'"));
 
   for (const auto& [rules, text] : std::vector<std::pair<std::string, std::string>>{
            {R"({"version": 2, "new": 1})", "upgrade fst"},

@@ -30,8 +30,8 @@ struct StoredTensor {
 /// + j * source_strides[1] + ...` goes to element `i * strides[0] + j * strides[1] + ...` at `data`. Offsets
 /// and strides count elements, as PyTorch's do. Empty strides mean dense and row-major.
 struct Copy {
-  std::string_view tensor;  ///< the name; it need only last until the call that takes the copy returns
-  void* data = nullptr;     ///< on the device of the options, and aligned to the size of an element
+  std::string_view tensor;     ///< the name; it need only last until the call that takes the copy returns
+  void* data = nullptr;        ///< on the device of the options, and aligned to the size of an element
   std::optional<DType> dtype;  ///< of the destination; without it, that of the source
   /// Without a shape, the view is the whole tensor.
   std::optional<std::vector<std::uint64_t>> shape;
