@@ -28,8 +28,7 @@ void IndexFilter::apply(std::size_t file, std::vector<SourceTensor>& tensors) {
   std::erase_if(tensors, [&](const SourceTensor& tensor) {
     const std::optional<std::size_t> entry = table_.find(tensor.name);
     if (!entry || index_.entries[*entry].file != file) {
-      (entry ? outcome.stale : outcome.unindexed)
-          .push_back(fmt::format("{} in {}", quote(tensor.name), printable(index_.files[file])));
+      (entry ? outcome.stale : outcome.unindexed).push_back({tensor.name, file});
       return true;
     }
     found_[*entry] = 1;
@@ -59,15 +58,24 @@ void IndexFilter::finish(Diagnostics& diagnostics) const {
     all.unindexed.insert(all.unindexed.end(), outcome.unindexed.begin(), outcome.unindexed.end());
     all.bytes += outcome.bytes;
   }
+  const auto listed = [&](const std::vector<Skipped>& skipped) {
+    std::vector<std::string> places;
+    places.reserve(skipped.size());
+    for (const auto& [tensor, file] : skipped)
+      places.push_back(fmt::format("{} in {}", quote(tensor), printable(index_.files[file])));
+    return join(places, ", ", 5);
+  };
   if (!all.stale.empty()) {
     diagnostics.note("stale-tensors-skipped",
                      fmt::format("{}: skipped stale copies of {} that the index takes from another file: {}",
-                                 where_, format_count(all.stale.size(), "tensor"), join(all.stale, ", ", 5)));
+                                 where_, format_count(all.stale.size(), "tensor"), listed(all.stale)),
+                     all.stale[0].tensor);
   }
   if (!all.unindexed.empty()) {
     diagnostics.note("unindexed-tensors-skipped",
                      fmt::format("{}: skipped {} not in the index: {}", where_,
-                                 format_count(all.unindexed.size(), "tensor"), join(all.unindexed, ", ", 5)));
+                                 format_count(all.unindexed.size(), "tensor"), listed(all.unindexed)),
+                     all.unindexed[0].tensor);
   }
   if (index_.total_size.value_or(all.bytes) != all.bytes) {
     diagnostics.note("index-size-differs",

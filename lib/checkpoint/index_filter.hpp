@@ -23,9 +23,14 @@ class IndexFilter {
   void finish(Diagnostics& diagnostics) const;
 
  private:
+  struct Skipped {
+    std::string tensor;
+    std::size_t file = 0;
+  };
+
   struct Outcome {
-    std::vector<std::string> stale;
-    std::vector<std::string> unindexed;
+    std::vector<Skipped> stale;
+    std::vector<Skipped> unindexed;
     std::uint64_t bytes = 0;
   };
 

@@ -77,10 +77,13 @@ class Converter {
                        "--quantize found no linear weights. Name them in --rules, with \"linear\": true.");
     }
     if (!unscaled_.empty()) {
+      std::vector<std::string> quoted(unscaled_.size());
+      std::ranges::transform(unscaled_, quoted.begin(), quote);
       diagnostics.warn(
           "scale-missing",
           fmt::format("--dequantize left these INT8 weights as they are, as they have no scale: {}.",
-                      join(unscaled_, ", ", 3)));
+                      join(quoted, ", ", 3)),
+          unscaled_[0]);
     }
   }
 
@@ -97,7 +100,7 @@ class Converter {
     }
     if (!is_scaled(layer)) {
       if (is_fp8(item.dtype)) refuse("the checkpoint has no scale for it, such as a weight_scale");
-      if (item.dtype == DType::i8 && item.name.ends_with("weight")) unscaled_.push_back(quote(item.name));
+      if (item.dtype == DType::i8 && item.name.ends_with("weight")) unscaled_.push_back(item.name);
       return;
     }
     if (layer.has(Role::zero_point) && !symmetric_) refuse("it has zero points, so it may be asymmetric");
@@ -170,7 +173,7 @@ class Converter {
   std::optional<std::uint64_t> vocabulary_;
   bool symmetric_ = false;
   bool double_cache_scales_ = false;
-  std::vector<std::string> unscaled_;
+  std::vector<std::string_view> unscaled_;
 };
 
 }  // namespace

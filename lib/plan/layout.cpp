@@ -107,12 +107,12 @@ Settings settings_of(const Options& options, unsigned tp, const std::string& rul
 }
 
 /// Tensors as they are: no name needs looking at, which matters when there are a million.
-void lay_out_whole(const Catalog& catalog, const Options& options, Layout& layout) {
+void lay_out_whole(const Catalog& catalog, const Selection& selection, Layout& layout) {
   reserve_large(layout.outputs, catalog.tensors.size());
   reserve_large(layout.rects, catalog.tensors.size());
   for (std::uint32_t index = 0; index < catalog.tensors.size(); ++index) {
     const SourceTensor& source = catalog.tensors[index];
-    if (!is_selected(options, source.name)) continue;
+    if (!selection.chooses(source.name)) continue;
     const auto output = static_cast<std::uint32_t>(layout.outputs.size());
     const std::uint64_t count = element_count(source.shape);
     layout.outputs.push_back({source.name, source.shape, source.dtype, 0, source.bytes, 0,
@@ -185,35 +185,45 @@ void report_idle_conversions(const Options& options, Layout& layout) {
   }
 }
 
-/// A mistyped pattern must not pass for a check of the tensors that it was meant to choose.
-void report_unmatched_patterns(const Catalog& catalog, const Options& options, Layout& layout) {
-  const bool fused = layout.fused;
-  const auto unmatched = [&](const std::vector<std::string>& patterns) {
-    std::vector<std::string> quoted;
-    for (const std::string& pattern : patterns) {
-      const auto matches = [&](const auto& tensor) { return glob_matches(pattern, tensor.name); };
-      if (std::ranges::none_of(catalog.tensors, matches) &&
-          !(fused && std::ranges::any_of(layout.outputs, matches)))
-        quoted.push_back(quote(pattern));
-    }
-    return quoted;
-  };
-  const auto complaint = [&](std::string_view option, const std::vector<std::string>& patterns) {
-    return fmt::format(
-        "{} {} matches no tensor of {}. A pattern covers the whole name, as in '*.q_proj.*'; --dry-run "
-        "--list shows the names.",
-        option, join(patterns, ", ", 5), printable(catalog.label));
-  };
-  if (const auto patterns = unmatched(options.include); !patterns.empty()) {
-    // The files of other saved ranks may hold what this one lacks.
-    if (patterns.size() == options.include.size() && !catalog.only_rank &&
-        (!fused || options.exclude.empty()))
-      fail(Failure::usage, "{}", complaint("--include", patterns));
-    layout.diagnostics.warn("pattern-unmatched", complaint("--include", patterns));
+/// A mistyped pattern or name must not pass for a check of the tensors that it was meant to choose.
+void report_unmatched(const Catalog& catalog, const Options& options, const Selection& selection,
+                      Layout& layout) {
+  if (selection.chooses_everything()) return;
+  std::vector<std::string_view> known;
+  known.reserve(catalog.tensors.size());
+  for (const SourceTensor& tensor : catalog.tensors) known.emplace_back(tensor.name);
+  if (layout.fused) {
+    for (const Output& output : layout.outputs) known.push_back(output.name);
   }
-  // A fused name that was excluded is in neither list.
-  if (const auto patterns = unmatched(options.exclude); !patterns.empty() && !fused)
-    layout.diagnostics.warn("pattern-unmatched", complaint("--exclude", patterns));
+
+  const auto complaint = [&](std::string_view option, std::span<const std::string_view> unmatched,
+                             bool exact) {
+    std::vector<std::string> quoted;
+    for (const std::string_view pattern : unmatched) quoted.push_back(quote(pattern));
+    return fmt::format("{} {} matches no tensor of {}. {}; --dry-run --list shows the names.", option,
+                       join(quoted, ", ", 5), printable(catalog.label),
+                       exact ? "A name must be exact, with no wildcards"
+                             : "A pattern covers the whole name, as in '*.q_proj.*'");
+  };
+  // If nothing matches, that is an error, unless the tensors may exist unseen: in the files of other saved
+  // ranks, or under a fused name that another option kept from being made.
+  const bool all_seen =
+      !catalog.only_rank && !(layout.fused && (selection.exclude || (selection.include && selection.names)));
+  const auto report = [&](std::string_view option, const NamePatterns& patterns, std::size_t given,
+                          bool exact) {
+    const auto unmatched = patterns.unmatched(known);
+    if (unmatched.empty()) return;
+    const std::string text = complaint(option, unmatched, exact);
+    if (unmatched.size() == given && all_seen) fail(Failure::usage, "{}", text);
+    layout.diagnostics.warn("pattern-unmatched", text, exact ? unmatched[0] : "");
+  };
+  if (selection.include) report("--include", *selection.include, options.include.size(), false);
+  if (selection.names) report("The name", *selection.names, options.names->size(), true);
+  // A fused name that was excluded is not among those known.
+  if (selection.exclude && !layout.fused) {
+    if (const auto unmatched = selection.exclude->unmatched(known); !unmatched.empty())
+      layout.diagnostics.warn("pattern-unmatched", complaint("--exclude", unmatched, false));
+  }
 }
 
 std::vector<bool> choose(const Job& job) {
@@ -221,7 +231,7 @@ std::vector<bool> choose(const Job& job) {
   chosen.reserve(job.catalog.tensors.size());
   for (const SourceTensor& tensor : job.catalog.tensors) {
     const bool wanted = job.catalog.saved_tp == 0 || job.options.rank.value_or(tensor.rank) == tensor.rank;
-    chosen.push_back(wanted && is_selected(job.options, tensor.name));
+    chosen.push_back(wanted && job.selection.chooses(tensor.name));
     if (wanted && !chosen.back()) job.leave_out(tensor.name);
   }
   return chosen;
@@ -245,10 +255,10 @@ std::string label_of(const Layout& layout, std::string_view name, unsigned rank)
   return quote(name) + (layout.tp > 1 || rank > 0 ? fmt::format(" of rank {}", rank) : "");
 }
 
-bool is_left_out(const Layout& layout, const Options& options, const std::string& name) {
+bool is_left_out(const Layout& layout, const Selection& selection, const std::string& name) {
   if (layout.left_out.contains(name)) return true;
   // The checkpoint lacks it. If it is fused, --include may have meant it by names that are now unknown.
-  return layout.fused ? matches_any(options.exclude, name) : !is_selected(options, name);
+  return layout.fused ? selection.excludes(name) : !selection.chooses(name);
 }
 
 bool layout_needs_config(const Catalog& catalog, const Options& options) {
@@ -262,6 +272,7 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
   check_options(catalog, options);
   Layout layout;
   choose_ranks(catalog, options, layout);
+  const Selection selection(options);
   RuleSet rules;
   const std::string digest = user_rules.is(Json::Type::null) ? "" : rules.add(user_rules, options.rules);
   const bool needs_rules = layout_needs_config(catalog, options);
@@ -272,8 +283,8 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
                             "Saved ranks load as they were saved: --layout and --ep change nothing.");
   }
   if (!needs_rules && layout.tp == 1 && !options.dtype && options.fp8 != Fp8::fnuz) {
-    lay_out_whole(catalog, options, layout);
-    report_unmatched_patterns(catalog, options, layout);
+    lay_out_whole(catalog, selection, layout);
+    report_unmatched(catalog, options, selection, layout);
     return layout;
   }
 
@@ -284,7 +295,7 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
     for (Rule& rule : rules.rules) rule.in_out = false;  // they were transposed when they were saved
   }
   const Layers layers(catalog, rules);
-  Job job{catalog, options, model, rules, layers, layout};
+  Job job{catalog, options, selection, model, rules, layers, layout};
   report_unused(job, users_rules);
   const bool for_vllm = layout.fused;
   convert(job, for_vllm ? choose_for_vllm(job) : choose(job));
@@ -294,7 +305,7 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
   for_vllm ? fuse_for_vllm(job) : keep_names(job);
   emit(job);
   report_idle_conversions(options, layout);
-  report_unmatched_patterns(catalog, options, layout);
+  report_unmatched(catalog, options, selection, layout);
   return layout;
 }
 

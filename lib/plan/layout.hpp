@@ -17,6 +17,7 @@
 #include "checkpoint/catalog.hpp"
 #include "fst/options.hpp"
 #include "ops/op.hpp"
+#include "plan/selection.hpp"
 
 namespace fst {
 
@@ -78,7 +79,7 @@ struct Layout {
   std::optional<DType> quantized_to;
   std::uint64_t quantized_weights = 0;
   std::set<std::string_view> unquantized_layers;  ///< those with a matrix, if any is quantised
-  /// With a manifest to check: the outputs that --include and --exclude prevented.
+  /// With a manifest to check: the outputs that the selection prevented.
   std::unordered_set<std::string> left_out;
   /// The options that change bytes, those at their defaults left out. Manifests and saved shards record them.
   Settings settings;
@@ -96,8 +97,8 @@ struct Layout {
 /// For messages: the name in quotes, and its rank if there are several.
 std::string label_of(const Layout& layout, std::string_view name, unsigned rank);
 
-/// Whether --include and --exclude explain that there is no output of this name.
-bool is_left_out(const Layout& layout, const Options& options, const std::string& name);
+/// Whether the selection explains that there is no output of this name.
+bool is_left_out(const Layout& layout, const Selection& selection, const std::string& name);
 
 /// Whether make_layout will look at the config. A plain load doesn't, so a broken config can't stop it.
 bool layout_needs_config(const Catalog& catalog, const Options& options);

@@ -10,6 +10,7 @@
 #include "plan/layout.hpp"
 #include "plan/model.hpp"
 #include "plan/rules.hpp"
+#include "plan/selection.hpp"
 #include "plan/slicing.hpp"
 
 namespace fst::plan {
@@ -48,6 +49,7 @@ struct Target {
 struct Job {
   const Catalog& catalog;
   const Options& options;
+  const Selection& selection;
   const Model& model;
   const RuleSet& rules;
   const Layers& layers;
@@ -59,7 +61,7 @@ struct Job {
   [[nodiscard]] std::string_view keep(std::string_view text) const;
   [[nodiscard]] std::span<std::uint64_t> keep(Shape shape) const;
 
-  /// Notes that --include or --exclude prevents this output, and any scales that would be made for it.
+  /// Notes that the selection prevents this output, and any scales that would be made for it.
   void leave_out(std::string_view name) const;
 
   /// How many numbered experts a layer has, even if the files at hand hold only some.
@@ -77,7 +79,7 @@ Axes axes_of(const Item& item);
 /// Whether a layer's weight multiplies activations, and is no embedding, norm, router or head.
 bool is_linear(const Layer& layer, std::optional<std::uint64_t> vocabulary);
 
-/// The tensors that vLLM loads and that --include and --exclude choose, by either of their names.
+/// The tensors that vLLM loads and that the selection chooses, by either of their names.
 std::vector<bool> choose_for_vllm(const Job& job);
 
 /// Makes an item of each chosen tensor of the catalog, and decides its conversion.

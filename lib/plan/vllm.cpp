@@ -92,9 +92,11 @@ class Fuser {
     for (Group& group : groups_) add(group);
     if (unfused_ > 0) {
       job_.layout.diagnostics.note(
-          "left-unfused", fmt::format("Left {} unfused, such as {}: the checkpoint lacks the rest of the "
-                                      "fused layer.",
-                                      format_count(unfused_, "tensor"), quote(first_unfused_)));
+          "left-unfused",
+          fmt::format("Left {} unfused, such as {}: the checkpoint lacks the rest of the "
+                      "fused layer.",
+                      format_count(unfused_, "tensor"), quote(first_unfused_)),
+          first_unfused_);
     }
   }
 
@@ -229,31 +231,29 @@ class Fuser {
 
 std::vector<bool> choose_for_vllm(const Job& job) {
   const VllmRules& rules = job.rules.vllm;
-  const Options& options = job.options;
   const bool tied = job.model.ties_embeddings();
   const auto first_draft = job.model.first_draft_layer();
-  const bool filtered = !options.include.empty() || !options.exclude.empty();
 
   Namer namer(rules);
   std::vector<std::string_view> storage;
   std::unordered_map<std::string, std::size_t> first_member;
   std::vector<bool> chosen(job.catalog.tensors.size());
   std::uint64_t skipped = 0;
+  std::string_view first_skipped;
   for (std::size_t index = 0; index < chosen.size(); ++index) {
     const std::string& name = job.catalog.tensors[index].name;
     const Components path = components_of(name, storage);
     if (any_matches(rules.skip, path) || (tied && any_matches(rules.skip_if_tied, path)) ||
         is_draft_layer(path, first_draft)) {
-      ++skipped;
+      if (skipped++ == 0) first_skipped = name;
       continue;
     }
     chosen[index] = true;
-    if (filtered) {
+    if (!job.selection.chooses_everything()) {
       const Member& member = job.layers.of(index);
       const std::string_view fused =
           namer.name_of(name, *member.layer, namer.place_of(*member.layer, member.role).fusion);
-      chosen[index] = (is_selected(options, name) || is_selected(options, fused)) &&
-                      !matches_any(options.exclude, name) && !matches_any(options.exclude, fused);
+      chosen[index] = job.selection.chooses(name, fused);
       const std::size_t other = first_member.try_emplace(std::string(fused), index).first->second;
       if (chosen[other] != chosen[index]) {
         fail(Failure::usage,
@@ -273,8 +273,9 @@ std::vector<bool> choose_for_vllm(const Job& job) {
     }
   }
   if (skipped > 0) {
-    job.layout.diagnostics.note("skipped-for-vllm", fmt::format("Skipped {} that vLLM doesn't load.",
-                                                                format_count(skipped, "tensor")));
+    job.layout.diagnostics.note(
+        "skipped-for-vllm",
+        fmt::format("Skipped {} that vLLM doesn't load.", format_count(skipped, "tensor")), first_skipped);
   }
   return chosen;
 }

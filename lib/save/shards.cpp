@@ -1,6 +1,7 @@
 #include "save/shards.hpp"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "checkpoint/header.hpp"
@@ -32,11 +33,21 @@ class Fingerprint {
   std::uint64_t state_ = 0xcbf29ce484222325;
 };
 
+/// A list may hold thousands of names, and every saved file records it, so a fingerprint stands for them.
+/// Their order and repetitions change no byte, and therefore don't count.
+std::string names_setting(std::span<const std::string> names) {
+  const std::set<std::string_view> distinct(names.begin(), names.end());
+  Fingerprint fingerprint;
+  for (const std::string_view name : distinct) fingerprint.add(name);
+  return fmt::format("names={}:{}", distinct.size(), fingerprint.hex());
+}
+
 std::string settings_text(const Catalog& catalog, const Layout& layout, const Options& options) {
   std::vector<std::string> words;
   for (const auto& [name, value] : layout.settings) words.push_back(fmt::format("{}={}", name, value));
   for (const std::string& pattern : options.include) words.push_back("include=" + pattern);
   for (const std::string& pattern : options.exclude) words.push_back("exclude=" + pattern);
+  if (options.names) words.push_back(names_setting(*options.names));
   const std::string earlier = catalog.stamp ? catalog.stamp->settings : "";
   return earlier + (earlier.empty() || words.empty() ? "" : "; ") + join(words, " ");
 }

@@ -157,12 +157,13 @@ std::string check_manifest(const Manifest& manifest, std::span<const Tensor> ten
   std::vector<std::string> missing;
   std::vector<std::string> extra;
   const auto label = [&](const auto& item) { return label_of(layout, item.name, item.rank); };
+  const Selection selection(options);
   auto entry = manifest.entries.begin();
   const auto pass_entries_before = [&](std::optional<ManifestKey> key) {
     for (; entry != manifest.entries.end() && (!key || manifest_key(*entry) < *key); ++entry) {
       const bool for_another_process =
           entry->rank < layout.tp && !std::ranges::binary_search(layout.ranks, entry->rank);
-      if (!for_another_process && !is_left_out(layout, options, entry->name))
+      if (!for_another_process && !is_left_out(layout, selection, entry->name))
         missing.push_back(label(*entry));
     }
   };

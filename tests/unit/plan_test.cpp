@@ -17,6 +17,7 @@ struct PlanRequest {
   Catalog catalog;
   std::string config = R"({"model_type": "llama", "num_attention_heads": 8, "num_key_value_heads": 2})";
   std::string rules;
+  std::optional<std::vector<std::string>> names;
 
   PlanRequest& add(std::string name, DType dtype, const Dimensions& shape, unsigned rank = 0) {
     catalog.tensors.push_back(
@@ -32,6 +33,7 @@ struct PlanRequest {
       if (!word.empty()) options.set(halves[0], halves.size() > 1 ? halves[1] : "true");
     }
     options.rules = "my-rules.json";
+    options.names = names;
     const auto parse = [](const std::string& text) {
       return text.empty() ? Json() : parse_json(text, "test", Failure::system);
     };
@@ -372,6 +374,70 @@ TEST_CASE("vLLM's fused tensors are whole or not made") {
   request.add("0.gate_up_proj.weight", DType::f16, {8, 2});
   CHECK(request.refuses("layout=vllm", "would have that name"));
   CHECK(PlanRequest().add("0.attention.wq.weight", DType::f16, {8, 2}).refuses("layout=vllm", "reorders"));
+}
+
+TEST_CASE("names choose exactly, among the tensors that the patterns choose") {
+  const std::string more = GENERATE("", " dtype=f16", " tp=2");
+  PlanRequest request;
+  for (const char* name : {"a", "ab", "a*", "a[b]"}) request.add(name, DType::u8, {1});
+  request.names = {"a[b]", "a*", "a*"};
+  CHECK(outputs_text(request.plan(more)) == "a* U8[1]; a[b] U8[1]");
+  CHECK(outputs_text(request.plan("include=a?" + more)) == "a* U8[1]");
+  CHECK(outputs_text(request.plan("exclude=a\\*" + more)) == "a[b] U8[1]");
+
+  request.names.emplace();
+  CHECK(request.plan(more).outputs.empty());
+  CHECK(request.plan(more).diagnostics.empty());
+
+  request.names = {"b", "a", "c"};
+  const Layout partly = request.plan(more);
+  CHECK(outputs_text(partly) == "a U8[1]");
+  REQUIRE(partly.diagnostics.size() == 1);
+  CHECK(partly.diagnostics[0].code == "pattern-unmatched");
+  CHECK(partly.diagnostics[0].tensor == "b");
+  CHECK(contains(partly.diagnostics[0].text, "'b', 'c' matches no"));
+
+  request.names = {"b", "b"};
+  CHECK(request.refuses(more, "matches no tensor"));
+}
+
+TEST_CASE("patterns with and without wildcards choose together, and the unmatched are reported in order") {
+  PlanRequest request;
+  for (const char* name : {"a", "ab", "b", "c"}) request.add(name, DType::u8, {1});
+  const Layout layout = request.plan("include=x* include=c include=y include=[a]* exclude=a exclude=z");
+  CHECK(outputs_text(layout) == "ab U8[1]; c U8[1]");
+  REQUIRE(layout.diagnostics.size() == 2);
+  CHECK(layout.diagnostics[0].text.starts_with("--include 'x*', 'y' matches no"));
+  CHECK(layout.diagnostics[1].text.starts_with("--exclude 'z' matches no"));
+}
+
+TEST_CASE("names choose a fused tensor by its own name or by those of all its members") {
+  PlanRequest request;
+  for (const char* name : {"0.gate_proj.weight", "0.up_proj.weight", "0.norm.weight"})
+    request.add(name, DType::f16, {4, 2});
+  const std::string fused = "0.gate_up_proj.weight F16[8, 2]";
+  request.names = {"0.gate_up_proj.weight"};
+  CHECK(outputs_text(request.plan("layout=vllm")) == fused);
+  CHECK(outputs_text(request.plan("layout=vllm include=*.gate_proj.* include=*.up_proj.*")) == fused);
+  CHECK(request.plan("layout=vllm include=*norm*").outputs.empty());
+  request.names = {"0.gate_proj.weight", "0.up_proj.weight"};
+  CHECK(outputs_text(request.plan("layout=vllm")) == fused);
+  request.names->pop_back();
+  CHECK(request.refuses("layout=vllm", "both or neither"));
+}
+
+TEST_CASE("a remark about tensors names the first of them") {
+  PlanRequest request;
+  request.add("0.norm.weight", DType::f16, {2}).add("0.q_proj.weight", DType::i8, {8, 2});
+  request.add("0.rotary_emb.inv_freq", DType::f32, {2});
+  const Layout layout = request.plan("layout=vllm dequantize");
+  const auto tensor_of = [&](std::string_view code) {
+    const auto found = std::ranges::find(layout.diagnostics, code, &Diagnostic::code);
+    return found == layout.diagnostics.end() ? "no such remark" : found->tensor;
+  };
+  CHECK(tensor_of("skipped-for-vllm") == "0.rotary_emb.inv_freq");
+  CHECK(tensor_of("scale-missing") == "0.q_proj.weight");
+  CHECK(tensor_of("left-unfused") == "0.q_proj.weight");
 }
 
 TEST_CASE("saved ranks keep their tensors") {

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <map>
 #include <random>
+#include <set>
 
 #include "checkpoint/header.hpp"
 #include "save/saver.hpp"
@@ -126,6 +127,19 @@ TEST_CASE("pieces written by many threads in any order make the saved tensors") 
   CHECK(save.metadata(2, 7, "fst.part") == "7");
   CHECK(save.metadata(0, 0, "fst.rank_digest") == save.metadata(0, 5, "fst.rank_digest"));
   CHECK(save.metadata(0, 0, "fst.rank_digest") != save.metadata(2, 0, "fst.rank_digest"));
+}
+
+TEST_CASE("the chosen names are part of a saved set's identity, in any order") {
+  SaveCase save(1);
+  const auto id_with = [&](std::optional<std::vector<std::string>> names) {
+    save.options.names = std::move(names);
+    return ShardSet(save.catalog, save.layout, save.options, 1000).id();
+  };
+  using Names = std::vector<std::string>;
+  CHECK(id_with(Names{"a", "b"}) == id_with(Names{"b", "a", "a"}));
+  const std::set<std::string> ids = {id_with(std::nullopt), id_with(Names{}), id_with(Names{"a", "b"}),
+                                     id_with(Names{"a", "c"}), id_with(Names{"ab"})};
+  CHECK(ids.size() == 5);
 }
 
 TEST_CASE("strided rows land in their places, and what is never written is zero") {
