@@ -1,8 +1,8 @@
 // Which conversion each tensor gets.
 #include <algorithm>
 
+#include "plan/passes.hpp"
 #include "plan/scales.hpp"
-#include "plan/steps.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/reserve.hpp"
@@ -36,18 +36,18 @@ bool is_packed(const Layer& layer) {
 
 class Converter {
  public:
-  explicit Converter(Job& job) : job_(job), options_(job.options) {
-    if (options_.dequantize) block_ = job.model.block();
-    if (options_.dequantize) symmetric_ = job.model.symmetric();
-    if (options_.quantize) vocabulary_ = job.model.vocabulary();
+  explicit Converter(LayoutState& state) : state_(state), options_(state.options) {
+    if (options_.dequantize) block_ = state.config.block();
+    if (options_.dequantize) symmetric_ = state.config.symmetric();
+    if (options_.quantize) vocabulary_ = state.config.vocabulary();
     if (options_.quantize)
-      job.layout.unquantized_layers = {"lm_head"};  // a layer even where it is tied and not stored
-    double_cache_scales_ = options_.fp8 == Fp8::fnuz && !has_fnuz_cache_scales(job.catalog);
+      state.layout.unquantized_layers = {"lm_head"};  // a layer even where it is tied and not stored
+    double_cache_scales_ = options_.fp8 == Fp8::fnuz && !has_fnuz_cache_scales(state.catalog);
   }
 
   void add(std::uint32_t index) {
-    const SourceTensor& source = job_.catalog.tensors[index];
-    const auto& [layer, rule, role] = job_.layers.of(index);
+    const SourceTensor& source = state_.catalog.tensors[index];
+    const auto& [layer, rule, role] = state_.layers.of(index);
     Item item{.name = source.name,
               .shape = source.shape,
               .layer = layer,
@@ -63,16 +63,16 @@ class Converter {
       item.conversion = Conversion::cast;
       item.dtype = *options_.dtype;
     }
-    job_.items.push_back(item);
+    state_.items.push_back(item);
     constexpr std::string_view leaf = ".weight";
     if (options_.quantize && item.shape.size() == 2 && item.name.ends_with(leaf))
-      job_.layout.unquantized_layers.insert(item.name.substr(0, item.name.size() - leaf.size()));
+      state_.layout.unquantized_layers.insert(item.name.substr(0, item.name.size() - leaf.size()));
   }
 
   void finish() const {
-    for (const Item& item : job_.items) job_.layout.conversions.insert(item.conversion);
-    Diagnostics& diagnostics = job_.layout.diagnostics;
-    if (options_.quantize && !job_.layout.quantized_to) {
+    for (const Item& item : state_.items) state_.layout.conversions.insert(item.conversion);
+    Diagnostics& diagnostics = state_.layout.diagnostics;
+    if (options_.quantize && !state_.layout.quantized_to) {
       diagnostics.warn("nothing-quantized",
                        "--quantize found no linear weights. Name them in --rules, with \"linear\": true.");
     }
@@ -112,7 +112,7 @@ class Converter {
     }
     item.conversion = Conversion::dequantize;
     item.dtype = options_.dtype.value_or(DType::bf16);
-    item.scale_source = static_cast<std::uint32_t>(layer.scale - job_.catalog.tensors.data());
+    item.scale_source = static_cast<std::uint32_t>(layer.scale - state_.catalog.tensors.data());
     if (layer.weight->bytes > 0) item.grid = stored_grid(layer, block_);
   }
 
@@ -151,23 +151,23 @@ class Converter {
     item.conversion = Conversion::quantize;
     item.dtype = *options_.quantize;
     item.grid = new_grid(layer, options_.scale);
-    job_.items.push_back(item);
-    job_.layout.quantized_to = item.dtype;
-    ++job_.layout.quantized_weights;
-    if (item.name == "lm_head.weight") job_.layout.unquantized_layers.erase("lm_head");
+    state_.items.push_back(item);
+    state_.layout.quantized_to = item.dtype;
+    ++state_.layout.quantized_weights;
+    if (item.name == "lm_head.weight") state_.layout.unquantized_layers.erase("lm_head");
 
-    std::span<std::uint64_t> shape = job_.keep(item.shape);
+    std::span<std::uint64_t> shape = state_.store(item.shape);
     shape.end()[-2] /= item.grid.block_rows;
     shape.back() /= item.grid.block_cols;
     item.shape = options_.scale == Scale::tensor && shape.size() == 2 ? shape.first(1) : shape;
-    item.name = job_.keep(std::string(item.name) + "_scale");
+    item.name = state_.store(std::string(item.name) + "_scale");
     item.role = Role::scale;
     item.conversion = Conversion::make_scale;
     item.dtype = DType::f32;
-    job_.items.push_back(item);
+    state_.items.push_back(item);
   }
 
-  Job& job_;
+  LayoutState& state_;
   const Options& options_;
   std::optional<BlockSize> block_;
   std::optional<std::uint64_t> vocabulary_;
@@ -197,9 +197,9 @@ bool is_linear(const Layer& layer, std::optional<std::uint64_t> vocabulary) {
   return std::ranges::any_of(linear_words, in_name) || !last_number_in(components).empty();
 }
 
-void convert(Job& job, const std::vector<bool>& chosen) {
-  Converter converter(job);
-  reserve_large(job.items, chosen.size() * (job.options.quantize ? 2 : 1));
+void convert(LayoutState& state, const std::vector<bool>& chosen) {
+  Converter converter(state);
+  reserve_large(state.items, chosen.size() * (state.options.quantize ? 2 : 1));
   for (std::uint32_t index = 0; index < chosen.size(); ++index) {
     if (chosen[index]) converter.add(index);
   }

@@ -87,8 +87,8 @@ Leaf leaf_of(std::string_view name) {
 }
 
 std::string_view last_number_in(Components name) {
-  const auto found =
-      std::find_if(name.rbegin(), name.rend(), [](std::string_view part) { return parse_unsigned(part); });
+  const auto found = std::find_if(name.rbegin(), name.rend(),
+                                  [](std::string_view component) { return parse_unsigned(component); });
   return found == name.rend() ? std::string_view() : *found;
 }
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "plan/passes.hpp"
 #include "plan/selection.hpp"
-#include "plan/steps.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/reserve.hpp"
@@ -12,36 +12,36 @@
 namespace fst {
 namespace plan {
 
-std::string_view Job::keep(std::string_view text) const {
+std::string_view LayoutState::store(std::string_view text) const {
   char* copy = std::pmr::polymorphic_allocator<char>(layout.storage.get()).allocate(text.size());
   std::ranges::copy(text, copy);
   return {copy, text.size()};
 }
 
-std::span<std::uint64_t> Job::keep(Shape shape) const {
+std::span<std::uint64_t> LayoutState::store(Shape shape) const {
   auto* copy = std::pmr::polymorphic_allocator<std::uint64_t>(layout.storage.get()).allocate(shape.size());
   std::ranges::copy(shape, copy);
   return {copy, shape.size()};
 }
 
-void Job::leave_out(std::string_view name) const {
+void LayoutState::leave_out(std::string_view name) const {
   if (options.check.empty()) return;
   layout.left_out.emplace(name);
   if (options.quantize) layout.left_out.insert(std::string(name) + "_scale");
 }
 
-std::uint64_t Job::numbered_experts() const {
+std::uint64_t LayoutState::numbered_experts() const {
   const std::uint64_t seen = layers.numbered_experts();
-  return seen == 0 ? 0 : std::max(seen, model.experts().value_or(0));
+  return seen == 0 ? 0 : std::max(seen, config.experts().value_or(0));
 }
 
 namespace {
 
-bool shards(const Catalog& catalog, const Options& options) {
+bool splits_tensors(const Catalog& catalog, const Options& options) {
   return options.tp > 1 && catalog.saved_tp == 0;
 }
 
-bool fuses(const Catalog& catalog, const Options& options) {
+bool fuses_tensors(const Catalog& catalog, const Options& options) {
   return options.layout == Naming::vllm && catalog.saved_tp == 0;
 }
 
@@ -60,7 +60,7 @@ void check_options(const Catalog& catalog, const Options& options) {
   refuse_if(options.scale != Scale::channel && !options.quantize,
             "--scale chooses the scales that --quantize makes. Add --quantize, or leave --scale out.");
   const bool sliced = catalog.saved_tp > 1 || (catalog.stamp && catalog.stamp->tp > 1);
-  refuse_if(shards(catalog, options) && catalog.stamp && !catalog.stamp->is_unsplit(),
+  refuse_if(splits_tensors(catalog, options) && catalog.stamp && !catalog.stamp->is_unsplit(),
             "--tp cuts whole tensors under their own names, and this file is of ranks that are already split "
             "or fused. Name their folder, or split the original checkpoint.");
   refuse_if(
@@ -121,9 +121,9 @@ void lay_out_whole(const Catalog& catalog, const Selection& selection, Layout& l
   }
 }
 
-void add_builtin_rules(const Catalog& catalog, const Options& options, const Model& model, RuleSet& rules,
-                       Layout& layout) {
-  const bool by_family = shards(catalog, options) || fuses(catalog, options);
+void add_builtin_rules(const Catalog& catalog, const Options& options, const ModelConfig& config,
+                       RuleSet& rules, Layout& layout) {
+  const bool by_family = splits_tensors(catalog, options) || fuses_tensors(catalog, options);
   if (catalog.adapter && rules.rules.empty()) {
     if (by_family)
       layout.diagnostics.note("adapter-replicated",
@@ -131,7 +131,7 @@ void add_builtin_rules(const Catalog& catalog, const Options& options, const Mod
     return;
   }
   const bool users_own = !rules.rules.empty();
-  const std::string type = model.type();
+  const std::string type = config.type();
   if (rules.add_builtin(type) || !by_family || users_own) return;
   layout.diagnostics.note("model-type-unknown",
                           fmt::format("{}, so only the common names (q_proj, down_proj, embed_tokens, ...) "
@@ -140,30 +140,30 @@ void add_builtin_rules(const Catalog& catalog, const Options& options, const Mod
                                                    : "The model_type " + quote(type) + " is not built in"));
 }
 
-void report_unused(const Job& job, std::size_t users_rules) {
-  std::vector<bool> used(job.rules.rules.size());
+void report_unused(const LayoutState& state, std::size_t users_rules) {
+  std::vector<bool> used(state.rules.rules.size());
   bool experts = false;
-  for (std::size_t index = 0; index < job.catalog.tensors.size(); ++index) {
-    const Rule* rule = job.layers.of(index).rule;
+  for (std::size_t index = 0; index < state.catalog.tensors.size(); ++index) {
+    const Rule* rule = state.layers.of(index).rule;
     if (rule == nullptr) continue;
-    used[rule - job.rules.rules.data()] = true;
+    used[rule - state.rules.rules.data()] = true;
     experts |= rule->experts != Experts::none;
   }
   std::vector<std::string> labels;
   for (std::size_t index = 0; index < users_rules; ++index) {
-    if (!used[index]) labels.push_back(quote(job.rules.rules[index].label));
+    if (!used[index]) labels.push_back(quote(state.rules.rules[index].label));
   }
   if (!labels.empty()) {
-    job.layout.diagnostics.warn(
+    state.layout.diagnostics.warn(
         "rules-unused",
         fmt::format(
             "These rules apply to no tensor: {}. A rule matches the last dotted components of a name, in "
             "the same letter case, and the first rule that matches wins.",
             join(labels, ", ", 5)));
   }
-  if (job.options.ep && !experts && shards(job.catalog, job.options)) {
-    job.layout.diagnostics.note("option-idle",
-                                "--ep changes nothing, as no rule finds experts in this checkpoint.");
+  if (state.options.ep && !experts && splits_tensors(state.catalog, state.options)) {
+    state.layout.diagnostics.note("option-idle",
+                                  "--ep changes nothing, as no rule finds experts in this checkpoint.");
   }
 }
 
@@ -226,25 +226,26 @@ void report_unmatched(const Catalog& catalog, const Options& options, const Sele
   }
 }
 
-std::vector<bool> choose(const Job& job) {
+std::vector<bool> choose(const LayoutState& state) {
   std::vector<bool> chosen;
-  chosen.reserve(job.catalog.tensors.size());
-  for (const SourceTensor& tensor : job.catalog.tensors) {
-    const bool wanted = job.catalog.saved_tp == 0 || job.options.rank.value_or(tensor.rank) == tensor.rank;
-    chosen.push_back(wanted && job.selection.chooses(tensor.name));
-    if (wanted && !chosen.back()) job.leave_out(tensor.name);
+  chosen.reserve(state.catalog.tensors.size());
+  for (const SourceTensor& tensor : state.catalog.tensors) {
+    const bool wanted =
+        state.catalog.saved_tp == 0 || state.options.rank.value_or(tensor.rank) == tensor.rank;
+    chosen.push_back(wanted && state.selection.chooses(tensor.name));
+    if (wanted && !chosen.back()) state.leave_out(tensor.name);
   }
   return chosen;
 }
 
-void keep_names(Job& job) {
-  job.targets.reserve(job.items.size());
-  for (std::uint32_t index = 0; index < job.items.size(); ++index) {
-    job.targets.push_back({job.items[index].name, index});
+void keep_names(LayoutState& state) {
+  state.recipes.reserve(state.items.size());
+  for (std::uint32_t index = 0; index < state.items.size(); ++index) {
+    state.recipes.push_back({state.items[index].name, index});
   }
-  if (job.catalog.saved_tp < 2) return;
-  std::ranges::stable_sort(job.targets, {}, [&](const Target& target) {
-    return job.catalog.tensors[job.items[target.first_item].source].rank;
+  if (state.catalog.saved_tp < 2) return;
+  std::ranges::stable_sort(state.recipes, {}, [&](const OutputRecipe& recipe) {
+    return state.catalog.tensors[state.items[recipe.first_item].source].rank;
   });
 }
 
@@ -262,8 +263,8 @@ bool is_left_out(const Layout& layout, const Selection& selection, const std::st
 }
 
 bool layout_needs_config(const Catalog& catalog, const Options& options) {
-  return plan::shards(catalog, options) || plan::fuses(catalog, options) || options.dequantize ||
-         options.quantize || options.pad_rows;
+  return plan::splits_tensors(catalog, options) || plan::fuses_tensors(catalog, options) ||
+         options.dequantize || options.quantize || options.pad_rows;
 }
 
 Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_rules,
@@ -277,7 +278,7 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
   const std::string digest = user_rules.is(Json::Type::null) ? "" : rules.add(user_rules, options.rules);
   const bool needs_rules = layout_needs_config(catalog, options);
   layout.settings = settings_of(options, layout.tp, needs_rules ? digest : "");
-  layout.fused = fuses(catalog, options);
+  layout.fused = fuses_tensors(catalog, options);
   if (catalog.saved_tp != 0 && (options.layout == Naming::vllm || options.ep)) {
     layout.diagnostics.note("option-idle",
                             "Saved ranks load as they were saved: --layout and --ep change nothing.");
@@ -288,22 +289,22 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
     return layout;
   }
 
-  const Model model(config);
+  const ModelConfig model_config(config);
   const std::size_t users_rules = rules.rules.size();
-  if (needs_rules) add_builtin_rules(catalog, options, model, rules, layout);
+  if (needs_rules) add_builtin_rules(catalog, options, model_config, rules, layout);
   if (catalog.stamp && catalog.stamp->vllm_layout) {
     for (Rule& rule : rules.rules) rule.in_out = false;  // they were transposed when they were saved
   }
   const Layers layers(catalog, rules);
-  Job job{catalog, options, selection, model, rules, layers, layout};
-  report_unused(job, users_rules);
+  LayoutState state{catalog, options, selection, model_config, rules, layers, layout};
+  report_unused(state, users_rules);
   const bool for_vllm = layout.fused;
-  convert(job, for_vllm ? choose_for_vllm(job) : choose(job));
-  if (for_vllm) flatten_blocks_for_vllm(job);
-  Slicer slicer(model, layout.tp);
-  if (shards(catalog, options)) shard(job, slicer);
-  for_vllm ? fuse_for_vllm(job) : keep_names(job);
-  emit(job);
+  convert(state, for_vllm ? choose_for_vllm(state) : choose(state));
+  if (for_vllm) flatten_blocks_for_vllm(state);
+  Slicer slicer(model_config, layout.tp);
+  if (splits_tensors(catalog, options)) shard(state, slicer);
+  for_vllm ? fuse_for_vllm(state) : keep_names(state);
+  make_outputs(state);
   report_idle_conversions(options, layout);
   report_unmatched(catalog, options, selection, layout);
   return layout;

@@ -36,13 +36,13 @@ struct Output {
 /// The one copy operation: a rectangle of a source tensor, converted, into an output. All in elements.
 ///
 /// The source is seen as a row-major matrix `source_cols` wide. Element (row + r, col + c) lands at index
-/// `to + r * to_pitch + c` of the output's unpadded row-major order or, if `transposed`, `to + c * to_pitch +
-/// r`.
+/// `to + r * to_pitch + c` of the output's unpadded row-major order. If `transposed`, it lands at
+/// `to + c * to_pitch + r`.
 ///
 /// - A rectangle is never empty, and rectangles of one output never overlap.
 /// - With a scaled conversion or a transposition, `source_cols` is the source's last dimension.
-/// - In a padded output, `to_pitch` is the output's last dimension and no row of a rectangle crosses a row's
-/// end.
+/// - In a padded output, `to_pitch` is the output's last dimension, and each row of a rectangle stays within
+///   one row of the output.
 /// - With sub-byte types, every row starts and ends on a byte in both tensors.
 /// - For Conversion::make_scale the "source" is the matrix of the weight's scales, as `grid` lays them out.
 struct CopyRect {

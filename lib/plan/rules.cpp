@@ -100,9 +100,11 @@ class RulesReader {
   std::string pattern(const Json& value, std::string_view key) {
     std::string text = name(value, key);
     const auto components = split(text, '.');
-    for (const std::string_view& part : components) {
-      const bool wildcard = part == "*" || part == "#" || (part == "**" && &part == &components.back());
-      if (wildcard || (!part.empty() && part.find_first_of("*#?[\\$^|") == std::string_view::npos)) continue;
+    for (const std::string_view& component : components) {
+      const bool wildcard =
+          component == "*" || component == "#" || (component == "**" && &component == &components.back());
+      if (wildcard || (!component.empty() && component.find_first_of("*#?[\\$^|") == std::string_view::npos))
+        continue;
       refuse(fmt::format("{} is not made of whole dotted components, * (any one), # (a number) and a last **",
                          quote(text)));
     }

@@ -13,7 +13,7 @@ namespace fst::plan {
 using BlockSize = std::array<std::uint64_t, 2>;
 
 /// The block, in the order of the weight's last two dimensions, if the layer is in a block format: one whose
-/// kernels need whole blocks. `configured` is Model::block().
+/// kernels need whole blocks. `configured` is ModelConfig::block().
 std::optional<BlockSize> format_block(const Layer& layer, const std::optional<BlockSize>& configured);
 
 /// The block of any scales that have as many dimensions as their weight. Throws Error (usage) if in doubt.

@@ -1,8 +1,8 @@
 // Which dimension of each tensor the ranks share, and in what units.
 #include <numeric>
 
+#include "plan/passes.hpp"
 #include "plan/scales.hpp"
-#include "plan/steps.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/text.hpp"
@@ -27,25 +27,25 @@ std::uint64_t outputs_of(const Layer& layer) {
 
 class Sharder {
  public:
-  Sharder(Job& job, Slicer& slicer)
-      : job_(job),
+  Sharder(LayoutState& state, Slicer& slicer)
+      : state_(state),
         slicer_(slicer),
-        block_(job.model.block()),
-        reordered_(job.model.may_reorder_groups()),
-        kernel_layout_(job.model.has_kernel_layout()),
-        experts_(job.options.ep ? job.numbered_experts() : 0) {}
+        block_(state.config.block()),
+        reordered_(state.config.may_reorder_groups()),
+        kernel_layout_(state.config.has_kernel_layout()),
+        experts_(state.options.ep ? state.numbered_experts() : 0) {}
 
   void share(Item& item) {
-    if (job_.options.ep && item.layer->expert) {
-      item.holders = slicer_.slice({&whole_experts(), experts_}, item.name, item.shape);
-    } else if (job_.options.ep && is_stacked(item)) {
+    if (state_.options.ep && item.layer->expert) {
+      item.expert_ranks = slicer_.slice({&whole_experts(), experts_}, item.name, item.shape);
+    } else if (state_.options.ep && is_stacked(item)) {
       const SourceTensor* weight = item.layer->weight;
       const bool one_an_expert = !item.shape.empty() && (weight == nullptr || weight->shape.empty() ||
                                                          item.shape[0] == weight->shape[0]);
       if (one_an_expert) cut_along(item, 0, {&whole_experts(), item.shape[0]});
     } else if (item.rule == nullptr || item.rule->split == Split::unknown) {
       if (item.shape.size() >= 2 && item.conversion != Conversion::make_scale) {
-        job_.layout.unmatched_bytes += job_.catalog.tensors[item.source].bytes;
+        state_.layout.unmatched_bytes += state_.catalog.tensors[item.source].bytes;
       }
     } else if (item.rule->split != Split::replicate) {
       split_by_rule(item);
@@ -100,7 +100,7 @@ class Sharder {
   /// Restates the cut of a layer's scales in its weight's values, because a last block may be partial.
   bool in_blocks(const Item& item, int axis, Cut& cut) const {
     const Layer& layer = *item.layer;
-    if (layer.scale != &job_.catalog.tensors[item.source] || layer.weight == nullptr ||
+    if (layer.scale != &state_.catalog.tensors[item.source] || layer.weight == nullptr ||
         layer.weight->bytes == 0 || bits_of(layer.weight->dtype) != 8 || layer.weight->dtype == DType::u8 ||
         item.shape.size() != (is_stacked(item) ? 3U : 2U) ||
         item.shape.size() != layer.weight->shape.size()) {
@@ -122,7 +122,7 @@ class Sharder {
     item.slicing = slicer_.slice(cut, item.name, item.shape);
   }
 
-  Job& job_;
+  LayoutState& state_;
   Slicer& slicer_;
   std::optional<BlockSize> block_;
   bool reordered_;
@@ -149,9 +149,9 @@ Axes axes_of(const Item& item) {
   return one_a_channel ? Axes{.out = first} : Axes{};
 }
 
-void shard(Job& job, Slicer& slicer) {
-  Sharder sharder(job, slicer);
-  for (Item& item : job.items) sharder.share(item);
+void shard(LayoutState& state, Slicer& slicer) {
+  Sharder sharder(state, slicer);
+  for (Item& item : state.items) sharder.share(item);
   slicer.check();
 }
 

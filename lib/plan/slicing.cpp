@@ -62,13 +62,13 @@ std::vector<Slicer::Counted> Slicer::count(const Cut& cut, std::string_view tens
   std::uint64_t head_size = 1;
   for (const auto& [unit, size] : *cut.segments) {
     std::uint64_t number = unit == Unit::share ? size : cut.extent;
-    if (unit == Unit::heads) number = needed(model_.heads(), "num_attention_heads");
-    if (unit == Unit::kv_heads) number = needed(model_.kv_heads(), "num_key_value_heads");
+    if (unit == Unit::heads) number = needed(config_.heads(), "num_attention_heads");
+    if (unit == Unit::kv_heads) number = needed(config_.kv_heads(), "num_key_value_heads");
     if (unit == Unit::intermediate) {
-      number = divide_up(needed(model_.intermediate_size(), "intermediate_size"), cut.group);
+      number = divide_up(needed(config_.intermediate_size(), "intermediate_size"), cut.group);
     }
     if (unit == Unit::heads || unit == Unit::kv_heads) heads += number;
-    if (unit == Unit::kv_heads) head_size = model_.head_size().value_or(1);
+    if (unit == Unit::kv_heads) head_size = config_.head_size().value_or(1);
     counted.push_back({unit, number});
   }
   if (cut.unpacked && heads > 0 && cut.extent % (heads * head_size) != 0) {

@@ -11,7 +11,7 @@
 #include <string_view>
 #include <vector>
 
-#include "plan/model.hpp"
+#include "plan/model_config.hpp"
 #include "plan/rules.hpp"
 #include "sys/numbers.hpp"
 
@@ -59,7 +59,7 @@ struct Cut {
 /// work depend on them all.
 class Slicer {
  public:
-  Slicer(const Model& model, unsigned tp) : model_(model), tp_(tp) {}
+  Slicer(const ModelConfig& config, unsigned tp) : config_(config), tp_(tp) {}
 
   /// The result lasts as long as the slicer, and means nothing unless check() returns.
   const Slicing* slice(const Cut& cut, std::string_view tensor, std::span<const std::uint64_t> shape);
@@ -82,7 +82,7 @@ class Slicer {
   static std::optional<std::string> share(const Cut& cut, std::vector<Counted> segments, unsigned tp,
                                           Slicing& slicing);
 
-  const Model& model_;
+  const ModelConfig& config_;
   unsigned tp_;
   std::map<Cut, Known> known_;
   std::string first_failure_;

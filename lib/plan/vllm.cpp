@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "plan/passes.hpp"
 #include "plan/scales.hpp"
 #include "plan/selection.hpp"
-#include "plan/steps.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/reserve.hpp"
@@ -81,17 +81,20 @@ bool describes_inputs(Role role) {
 
 class Fuser {
  public:
-  explicit Fuser(Job& job)
-      : job_(job), namer_(job.rules.vllm), experts_(job.numbered_experts()), block_(job.model.block()) {}
+  explicit Fuser(LayoutState& state)
+      : state_(state),
+        namer_(state.rules.vllm),
+        experts_(state.numbered_experts()),
+        block_(state.config.block()) {}
 
   void run() {
-    std::vector<Item> items = std::move(job_.items);
-    job_.items.clear();
-    reserve_large(job_.items, items.size());
+    std::vector<Item> items = std::move(state_.items);
+    state_.items.clear();
+    reserve_large(state_.items, items.size());
     for (const Item& item : items) gather(item);
     for (Group& group : groups_) add(group);
     if (unfused_ > 0) {
-      job_.layout.diagnostics.note(
+      state_.layout.diagnostics.note(
           "left-unfused",
           fmt::format("Left {} unfused, such as {}: the checkpoint lacks the rest of the "
                       "fused layer.",
@@ -116,7 +119,7 @@ class Fuser {
     const std::string_view name = namer_.name_of(item.name, *item.layer, fusion);
     auto found = index_.find(name);
     if (found == index_.end()) {
-      groups_.push_back({name == item.name ? item.name : job_.keep(name), fusion});
+      groups_.push_back({name == item.name ? item.name : state_.store(name), fusion});
       found = index_.emplace(groups_.back().name, groups_.size() - 1).first;
     }
     Group& group = groups_[found->second];
@@ -150,8 +153,8 @@ class Fuser {
     if (first.role == Role::opaque || (shared && width > 1 && !describes_inputs(first.role)))
       refuse(group.name, fmt::format("{} is packed for one kernel, or doesn't follow its weight's rows",
                                      quote(first.name)));
-    const auto start = static_cast<std::uint32_t>(job_.items.size());
-    job_.targets.push_back({group.name, start, shared ? 1 : width, depth});
+    const auto start = static_cast<std::uint32_t>(state_.items.size());
+    state_.recipes.push_back({group.name, start, shared ? 1 : width, depth});
     for (const auto& [position, member] : group.members) {
       const bool last = position % width == width - 1;
       if (shared && !last) continue;
@@ -159,9 +162,9 @@ class Fuser {
       if (per_tensor && element_count(item.shape) == 1)
         item.shape = width == 1 ? Shape() : Shape(one_element);
       if (!shared && width > 1) join_along(group.name, item, axis, last);
-      check_alike(group.name, job_.items[start], item, !shared && width > 1 ? axis : no_axis);
+      check_alike(group.name, state_.items[start], item, !shared && width > 1 ? axis : no_axis);
       const std::size_t in_first_expert = start + (shared ? 0 : position % width);
-      check_alike(group.name, job_.items[in_first_expert], item, no_axis);
+      check_alike(group.name, state_.items[in_first_expert], item, no_axis);
     }
   }
 
@@ -198,17 +201,17 @@ class Fuser {
     if (unfused_ == 0) first_unfused_ = group.members[0].second->name;
     unfused_ += group.members.size();
     for (const auto& [position, item] : group.members) {
-      add_alone(job_.keep(namer_.name_of(item->name, *item->layer, nullptr)), *item);
+      add_alone(state_.store(namer_.name_of(item->name, *item->layer, nullptr)), *item);
     }
   }
 
   void add_alone(std::string_view name, const Item& item) {
-    job_.targets.push_back({name, static_cast<std::uint32_t>(job_.items.size())});
+    state_.recipes.push_back({name, static_cast<std::uint32_t>(state_.items.size())});
     push(item);
   }
 
   Item& push(const Item& original) {
-    Item& item = job_.items.emplace_back(original);
+    Item& item = state_.items.emplace_back(original);
     const std::size_t dimensions = item.layer->experts() == Experts::stacked ? 3 : 2;
     item.transposed = item.layer->in_out() && !item.layer->has(Role::qweight) &&
                       item.rule == item.layer->rule && item.shape.size() == dimensions &&
@@ -217,7 +220,7 @@ class Fuser {
     return item;
   }
 
-  Job& job_;
+  LayoutState& state_;
   Namer namer_;
   std::uint64_t experts_;
   std::optional<BlockSize> block_;
@@ -229,19 +232,19 @@ class Fuser {
 
 }  // namespace
 
-std::vector<bool> choose_for_vllm(const Job& job) {
-  const VllmRules& rules = job.rules.vllm;
-  const bool tied = job.model.ties_embeddings();
-  const auto first_draft = job.model.first_draft_layer();
+std::vector<bool> choose_for_vllm(const LayoutState& state) {
+  const VllmRules& rules = state.rules.vllm;
+  const bool tied = state.config.ties_embeddings();
+  const auto first_draft = state.config.first_draft_layer();
 
   Namer namer(rules);
   std::vector<std::string_view> storage;
   std::unordered_map<std::string, std::size_t> first_member;
-  std::vector<bool> chosen(job.catalog.tensors.size());
+  std::vector<bool> chosen(state.catalog.tensors.size());
   std::uint64_t skipped = 0;
   std::string_view first_skipped;
   for (std::size_t index = 0; index < chosen.size(); ++index) {
-    const std::string& name = job.catalog.tensors[index].name;
+    const std::string& name = state.catalog.tensors[index].name;
     const Components path = components_of(name, storage);
     if (any_matches(rules.skip, path) || (tied && any_matches(rules.skip_if_tied, path)) ||
         is_draft_layer(path, first_draft)) {
@@ -249,20 +252,20 @@ std::vector<bool> choose_for_vllm(const Job& job) {
       continue;
     }
     chosen[index] = true;
-    if (!job.selection.chooses_everything()) {
-      const Member& member = job.layers.of(index);
+    if (!state.selection.chooses_everything()) {
+      const Member& member = state.layers.of(index);
       const std::string_view fused =
           namer.name_of(name, *member.layer, namer.place_of(*member.layer, member.role).fusion);
-      chosen[index] = job.selection.chooses(name, fused);
+      chosen[index] = state.selection.chooses(name, fused);
       const std::size_t other = first_member.try_emplace(std::string(fused), index).first->second;
       if (chosen[other] != chosen[index]) {
         fail(Failure::usage,
              "--layout vllm fuses {} and {} into {}. Choose both or neither, or use that name.",
-             quote(job.catalog.tensors[other].name), quote(name), quote(fused));
+             quote(state.catalog.tensors[other].name), quote(name), quote(fused));
       }
       if (!chosen[index]) {
-        job.leave_out(fused);
-        job.leave_out(namer.name_of(name, *member.layer, nullptr));  // if its layer is incomplete
+        state.leave_out(fused);
+        state.leave_out(namer.name_of(name, *member.layer, nullptr));  // if its layer is incomplete
       }
     }
     if (chosen[index] && any_matches(rules.refuse, path)) {
@@ -273,22 +276,22 @@ std::vector<bool> choose_for_vllm(const Job& job) {
     }
   }
   if (skipped > 0) {
-    job.layout.diagnostics.note(
+    state.layout.diagnostics.note(
         "skipped-for-vllm",
         fmt::format("Skipped {} that vLLM doesn't load.", format_count(skipped, "tensor")), first_skipped);
   }
   return chosen;
 }
 
-void flatten_blocks_for_vllm(Job& job) {
-  for (Item& item : job.items) {
+void flatten_blocks_for_vllm(LayoutState& state) {
+  for (Item& item : state.items) {
     if (item.role != Role::packed || item.shape.size() != 4) continue;
-    const std::span<std::uint64_t> shape = job.keep(item.shape.first(3));
+    const std::span<std::uint64_t> shape = state.store(item.shape.first(3));
     shape[2] *= item.shape[3];
     item.shape = shape;
   }
 }
 
-void fuse_for_vllm(Job& job) { Fuser(job).run(); }
+void fuse_for_vllm(LayoutState& state) { Fuser(state).run(); }
 
 }  // namespace fst::plan

@@ -42,14 +42,14 @@ Catalog fuzzed_catalog(const Json& tensors) {
   return catalog;
 }
 
-void check_part(const CopyRect& rect, const SourceTensor& source, const Output& output) {
-  expect(rect.rows > 0 && rect.cols > 0, "a part is never empty");
+void check_rect(const CopyRect& rect, const SourceTensor& source, const Output& output) {
+  expect(rect.rows > 0 && rect.cols > 0, "a rectangle is never empty");
   const std::uint64_t last = rect.transposed ? ((rect.cols - 1) * rect.to_pitch) + rect.rows - 1
                                              : ((rect.rows - 1) * rect.to_pitch) + rect.cols - 1;
-  expect(rect.to + last < element_count(output.shape), "a part writes within its output");
+  expect(rect.to + last < element_count(output.shape), "a rectangle writes within its output");
   if (rect.conversion == Conversion::make_scale) return;
   const std::uint64_t end = ((rect.row + rect.rows - 1) * rect.source_cols) + rect.col + rect.cols;
-  expect(end <= element_count(source.shape), "a part reads within its source");
+  expect(end <= element_count(source.shape), "a rectangle reads within its source");
 }
 
 }  // namespace
@@ -69,7 +69,7 @@ void fuzz(const std::string& input) {
     expect(output.bytes == bytes_of(output.dtype, element_count(output.shape)),
            "a size follows from its shape");
     for (const CopyRect& rect : layout.rects_of(output))
-      check_part(rect, catalog.tensors.at(rect.source), output);
+      check_rect(rect, catalog.tensors.at(rect.source), output);
   }
 }
 

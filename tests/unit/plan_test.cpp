@@ -143,7 +143,7 @@ PlanRequest random_request(std::mt19937& random) {
   return request;
 }
 
-TEST_CASE("parts stay in bounds, never overlap, and fill their outputs") {
+TEST_CASE("rectangles stay in bounds, never overlap, and fill their outputs") {
   std::mt19937 random(4);
   const std::vector<std::string> conversions = {
       "", "", "dtype=f16", "fp8=fnuz", "dequantize dtype=f32", "quantize=fp8", "quantize=int8 scale=tensor"};
@@ -171,7 +171,7 @@ TEST_CASE("parts stay in bounds, never overlap, and fill their outputs") {
       rects += output.rect_count;
       for (const CopyRect& rect : layout.rects_of(output)) {
         broken += &layout.outputs.at(rect.output) != &output
-                      ? "another's part"
+                      ? "another's rectangle"
                       : broken_promise(request.catalog, output, rect, written);
       }
       if (!output.name.starts_with("embed") &&

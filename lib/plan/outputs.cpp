@@ -1,8 +1,8 @@
-// Turns targets into each rank's outputs and rectangles. This runs once a tensor a rank, so it looks nothing
-// up.
+// Turns recipes into each rank's outputs and rectangles. This code runs for every tensor on every rank, so
+// earlier passes have already looked up all that it needs.
 #include <algorithm>
 
-#include "plan/steps.hpp"
+#include "plan/passes.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/reserve.hpp"
@@ -55,28 +55,29 @@ struct Destination {
   bool padded = false;
 };
 
-/// A target's shape on the rank before, which the next one shares if its cut is as large.
+/// A recipe's shape on the rank before, which the next one shares if its cut is as large.
 struct LatestShape {
   std::uint64_t extent = 0;
   std::uint64_t experts = 0;
   Shape shape;
 };
 
-class Emitter {
+class OutputMaker {
  public:
-  explicit Emitter(const Job& job) : job_(job), outputs_(job.layout.outputs), parts_(job.layout.rects) {}
+  explicit OutputMaker(const LayoutState& state)
+      : state_(state), outputs_(state.layout.outputs), rects_(state.layout.rects) {}
 
   void run() {
-    const bool saved = job_.catalog.saved_tp != 0;
-    reserve(saved ? 1 : job_.layout.ranks.size());
-    latest_.resize(job_.targets.size());
+    const bool saved = state_.catalog.saved_tp != 0;
+    reserve(saved ? 1 : state_.layout.ranks.size());
+    latest_.resize(state_.recipes.size());
     std::size_t index = 0;
-    for (const unsigned rank : job_.layout.ranks) {
-      // A saved folder's targets come sorted by rank.
-      for (index = saved ? index : 0; index < job_.targets.size(); ++index) {
-        const Target& target = job_.targets[index];
-        if (saved && job_.catalog.tensors[job_.items[target.first_item].source].rank != rank) break;
-        add(target, rank, latest_[index]);
+    for (const unsigned rank : state_.layout.ranks) {
+      // A saved folder's recipes come sorted by rank.
+      for (index = saved ? index : 0; index < state_.recipes.size(); ++index) {
+        const OutputRecipe& recipe = state_.recipes[index];
+        if (saved && state_.catalog.tensors[state_.items[recipe.first_item].source].rank != rank) break;
+        add(recipe, rank, latest_[index]);
       }
     }
   }
@@ -85,41 +86,41 @@ class Emitter {
   void reserve(std::uint64_t ranks) {
     std::uint64_t outputs = 0;
     std::uint64_t rects = 0;
-    for (const Target& target : job_.targets) {
-      outputs += target.depth == 0 && job_.items[target.first_item].holders != nullptr ? 1 : ranks;
+    for (const OutputRecipe& recipe : state_.recipes) {
+      outputs += recipe.depth == 0 && state_.items[recipe.first_item].expert_ranks != nullptr ? 1 : ranks;
     }
-    for (const Item& item : job_.items) {
-      rects +=
-          (item.holders != nullptr ? 1 : ranks) * (item.slicing != nullptr ? item.slicing->strips.size() : 1);
+    for (const Item& item : state_.items) {
+      rects += (item.expert_ranks != nullptr ? 1 : ranks) *
+               (item.slicing != nullptr ? item.slicing->strips.size() : 1);
     }
     check_pieces(std::max(outputs, rects));
     reserve_large(outputs_, outputs);
-    reserve_large(parts_, rects);
+    reserve_large(rects_, rects);
   }
 
-  void add(const Target& target, unsigned rank, LatestShape& latest) {
-    const Item* items = &job_.items[target.first_item];
+  void add(const OutputRecipe& recipe, unsigned rank, LatestShape& latest) {
+    const Item* items = &state_.items[recipe.first_item];
     const Item& first = items[0];
-    Range experts{0, std::max(target.depth, 1U)};
-    if (first.holders != nullptr) {
-      const Range held = first.holders->strips[0].of(rank);
-      if (target.depth == 0 && (*first.layer->expert < held.begin || *first.layer->expert >= held.end))
+    Range experts{0, std::max(recipe.depth, 1U)};
+    if (first.expert_ranks != nullptr) {
+      const Range held = first.expert_ranks->strips[0].of(rank);
+      if (recipe.depth == 0 && (*first.layer->expert < held.begin || *first.layer->expert >= held.end))
         return;
-      if (target.depth > 0) experts = held;
+      if (recipe.depth > 0) experts = held;
     }
     std::uint64_t extent = 0;
-    for (std::uint32_t slot = 0; slot < target.width; ++slot) extent += extent_on(items[slot], rank);
+    for (std::uint32_t slot = 0; slot < recipe.width; ++slot) extent += extent_on(items[slot], rank);
 
-    const Shape shape = shape_of(first, extent, target.depth > 0 ? experts.size() : 0, latest);
+    const Shape shape = shape_of(first, extent, recipe.depth > 0 ? experts.size() : 0, latest);
     const std::uint64_t count = element_count(shape);
     Output& output = outputs_.emplace_back();
-    output.name = target.name;
+    output.name = recipe.name;
     output.shape = shape;
     output.dtype = first.dtype;
     output.rank = rank;
     output.bytes = bytes_of(first.dtype, count);
-    output.first_rect = static_cast<std::uint32_t>(parts_.size());
-    if (job_.options.pad_rows && count > 0 && takes_padding(first)) {
+    output.first_rect = static_cast<std::uint32_t>(rects_.size());
+    if (state_.options.pad_rows && count > 0 && takes_padding(first)) {
       const std::uint64_t row_bytes = bytes_of(first.dtype, shape.back());
       if (row_bytes % padded_stride_multiple == 0) output.row_stride = row_bytes + row_padding;
     }
@@ -127,9 +128,9 @@ class Emitter {
     for (std::uint64_t expert = experts.begin; count > 0 && expert < experts.end; ++expert) {
       if (expert > experts.begin) to.base += count / experts.size();
       to.at = 0;
-      for (const Item& item : std::span(items + expert * target.width, target.width)) place(item, rank, to);
+      for (const Item& item : std::span(items + expert * recipe.width, recipe.width)) place(item, rank, to);
     }
-    output.rect_count = static_cast<std::uint32_t>(parts_.size()) - output.first_rect;
+    output.rect_count = static_cast<std::uint32_t>(rects_.size()) - output.first_rect;
   }
 
   Shape shape_of(const Item& item, std::uint64_t extent, std::uint64_t experts, LatestShape& latest) {
@@ -139,7 +140,7 @@ class Emitter {
     if (item.axis != no_axis) shape_[item.axis] = extent;
     if (item.transposed) std::swap(shape_.end()[-2], shape_.back());
     if (experts > 0) shape_.insert(shape_.begin(), experts);
-    latest = {extent, experts, job_.keep(shape_)};
+    latest = {extent, experts, state_.store(shape_)};
     return latest.shape;
   }
 
@@ -160,8 +161,8 @@ class Emitter {
 
   /// A rectangle of the newest output. Like outputs, rectangles are filled where they stay: copying a struct
   /// that was just written stalls until every earlier store, to cold memory too, has landed.
-  CopyRect& add_part(const Item& item) {
-    CopyRect& rect = parts_.emplace_back();
+  CopyRect& add_rect(const Item& item) {
+    CopyRect& rect = rects_.emplace_back();
     rect.source = item.source;
     rect.output = static_cast<std::uint32_t>(outputs_.size() - 1);
     rect.conversion = item.conversion;
@@ -177,7 +178,7 @@ class Emitter {
     const std::uint64_t row = last_dimension(item.shape);
     const bool along_rows = item.axis != no_axis && item.axis == std::ssize(item.shape) - 1;
     if (!keeps_rows || along_rows) {
-      CopyRect& rect = add_part(item);
+      CopyRect& rect = add_rect(item);
       rect.source_cols = source.extent * source.inner;
       rect.rows = source.outer;
       rect.col = range.begin * source.inner;
@@ -186,11 +187,11 @@ class Emitter {
       rect.to_pitch = to.extent * source.inner;
       return;
     }
-    // Whole rows, so a stack of matrices takes a rectangle a matrix.
-    check_pieces(parts_.size() + source.outer);
+    // Whole rows, so a stack of matrices takes one rectangle for each matrix.
+    check_pieces(rects_.size() + source.outer);
     const std::uint64_t rows_an_entry = source.inner / row;
     for (std::uint64_t outer = 0; outer < source.outer; ++outer) {
-      CopyRect& rect = add_part(item);
+      CopyRect& rect = add_rect(item);
       rect.source_cols = rect.cols = rect.to_pitch = row;
       rect.rows = range.size() * rows_an_entry;
       rect.row = (outer * source.extent + range.begin) * rows_an_entry;
@@ -211,9 +212,9 @@ class Emitter {
       at[axis] = to.at;
       extents[axis] = to.extent;
     }
-    check_pieces(parts_.size() + from[0].size());
+    check_pieces(rects_.size() + from[0].size());
     for (std::uint64_t matrix = 0; matrix < from[0].size(); ++matrix) {
-      CopyRect& rect = add_part(item);
+      CopyRect& rect = add_rect(item);
       rect.source_cols = item.shape.back();
       rect.row = (from[0].begin + matrix) * rows + from[1].begin;
       rect.rows = from[1].size();
@@ -226,15 +227,15 @@ class Emitter {
     }
   }
 
-  const Job& job_;
+  const LayoutState& state_;
   std::vector<Output>& outputs_;
-  std::vector<CopyRect>& parts_;
+  std::vector<CopyRect>& rects_;
   std::vector<LatestShape> latest_;
   std::vector<std::uint64_t> shape_;
 };
 
 }  // namespace
 
-void emit(const Job& job) { Emitter(job).run(); }
+void make_outputs(const LayoutState& state) { OutputMaker(state).run(); }
 
 }  // namespace fst::plan

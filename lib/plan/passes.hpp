@@ -1,4 +1,5 @@
-// make_layout's steps, in order, and what passes between them. All but the last are done once for all ranks.
+// The passes of make_layout, in order, and the state that they share. All but the last run once for all
+// ranks.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,7 @@
 
 #include "plan/layers.hpp"
 #include "plan/layout.hpp"
-#include "plan/model.hpp"
+#include "plan/model_config.hpp"
 #include "plan/rules.hpp"
 #include "plan/selection.hpp"
 #include "plan/slicing.hpp"
@@ -25,8 +26,8 @@ struct Item {
   Shape shape;
   const Layer* layer = nullptr;
   const Rule* rule = nullptr;
-  const Slicing* slicing = nullptr;  ///< of `axis`; null if a rank that has the item has all of it
-  const Slicing* holders = nullptr;  ///< of the layer's experts, if only one rank has this one
+  const Slicing* slicing = nullptr;       ///< of `axis`; null if a rank that has the item has all of it
+  const Slicing* expert_ranks = nullptr;  ///< which experts each rank has, if they are not shared
   std::uint32_t source = 0;
   std::uint32_t scale_source = 0;
   ScaleGrid grid;
@@ -38,28 +39,29 @@ struct Item {
   bool first_rank_only = false;  ///< zeros on the others
 };
 
-/// An output as every rank has it: consecutive items, side by side along their axis.
-struct Target {
+/// How every rank makes one output: from consecutive items, side by side along their axis.
+struct OutputRecipe {
   std::string_view name;
   std::uint32_t first_item = 0;
   std::uint32_t width = 1;  ///< items side by side
   std::uint32_t depth = 0;  ///< if not 0, so many experts of `width` items each, along a new first dimension
 };
 
-struct Job {
+/// What the passes read, and what each leaves for the next.
+struct LayoutState {
   const Catalog& catalog;
   const Options& options;
   const Selection& selection;
-  const Model& model;
+  const ModelConfig& config;
   const RuleSet& rules;
   const Layers& layers;
   Layout& layout;
   std::vector<Item> items;
-  std::vector<Target> targets;
+  std::vector<OutputRecipe> recipes;
 
   /// These copy into the layout's storage.
-  [[nodiscard]] std::string_view keep(std::string_view text) const;
-  [[nodiscard]] std::span<std::uint64_t> keep(Shape shape) const;
+  [[nodiscard]] std::string_view store(std::string_view text) const;
+  [[nodiscard]] std::span<std::uint64_t> store(Shape shape) const;
 
   /// Notes that the selection prevents this output, and any scales that would be made for it.
   void leave_out(std::string_view name) const;
@@ -80,21 +82,21 @@ Axes axes_of(const Item& item);
 bool is_linear(const Layer& layer, std::optional<std::uint64_t> vocabulary);
 
 /// The tensors that vLLM loads and that the selection chooses, by either of their names.
-std::vector<bool> choose_for_vllm(const Job& job);
+std::vector<bool> choose_for_vllm(const LayoutState& state);
 
 /// Makes an item of each chosen tensor of the catalog, and decides its conversion.
-void convert(Job& job, const std::vector<bool>& chosen);
+void convert(LayoutState& state, const std::vector<bool>& chosen);
 
 /// Merges the last two dimensions of MXFP4's blocks.
-void flatten_blocks_for_vllm(Job& job);
+void flatten_blocks_for_vllm(LayoutState& state);
 
 /// Decides how ranks share each item.
-void shard(Job& job, Slicer& slicer);
+void shard(LayoutState& state, Slicer& slicer);
 
-/// Makes the targets under vLLM's names, and reorders the items to suit.
-void fuse_for_vllm(Job& job);
+/// Makes the recipes under vLLM's names, and reorders the items to suit.
+void fuse_for_vllm(LayoutState& state);
 
-/// Writes every rank's outputs and parts.
-void emit(const Job& job);
+/// Writes every rank's outputs and their rectangles.
+void make_outputs(const LayoutState& state);
 
 }  // namespace fst::plan

@@ -1,4 +1,4 @@
-#include "plan/model.hpp"
+#include "plan/model_config.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -34,10 +34,10 @@ std::string word_in(const Json* value) { return value == nullptr ? "" : lower(tr
 
 }  // namespace
 
-Model::Model(const Json& config)
+ModelConfig::ModelConfig(const Json& config)
     : config_(config), quantization_(find({"quantization_config", "compression_config"})) {}
 
-const Json* Model::find(std::initializer_list<std::string_view> keys) const {
+const Json* ModelConfig::find(std::initializer_list<std::string_view> keys) const {
   for (const Json* section : {config_.find("text_config"), &config_}) {
     for (const std::string_view key : keys) {
       if (const Json* value = member_of(section, key)) return value;
@@ -46,50 +46,50 @@ const Json* Model::find(std::initializer_list<std::string_view> keys) const {
   return nullptr;
 }
 
-const Json* Model::quantization(std::string_view key) const { return member_of(quantization_, key); }
+const Json* ModelConfig::quantization(std::string_view key) const { return member_of(quantization_, key); }
 
-std::string Model::type() const {
+std::string ModelConfig::type() const {
   const std::string type = word_in(find({"model_type"}));
   // Mistral's params.json names no type.
   return type.empty() && find({"dim"}) != nullptr && find({"n_heads"}) != nullptr ? "mistral" : type;
 }
 
-std::optional<std::uint64_t> Model::heads() const {
+std::optional<std::uint64_t> ModelConfig::heads() const {
   return count_in(find({"num_attention_heads", "n_heads", "n_head"}));
 }
 
-std::optional<std::uint64_t> Model::kv_heads() const {
+std::optional<std::uint64_t> ModelConfig::kv_heads() const {
   const Json* value = find({"num_key_value_heads", "n_kv_heads"});
   return value != nullptr ? count_in(value) : heads();
 }
 
-std::optional<std::uint64_t> Model::head_size() const {
+std::optional<std::uint64_t> ModelConfig::head_size() const {
   return find({"v_head_dim"}) != nullptr ? std::nullopt : count_in(find({"head_dim"}));
 }
 
-std::optional<std::uint64_t> Model::intermediate_size() const {
+std::optional<std::uint64_t> ModelConfig::intermediate_size() const {
   return count_in(find({"intermediate_size"}));
 }
 
-std::optional<std::uint64_t> Model::experts() const {
+std::optional<std::uint64_t> ModelConfig::experts() const {
   const Json* value = find({"n_routed_experts", "num_local_experts", "num_experts"});
   return count_in(value != nullptr ? value : member_of(find({"moe"}), "num_experts"));
 }
 
-std::optional<std::uint64_t> Model::vocabulary() const {
+std::optional<std::uint64_t> ModelConfig::vocabulary() const {
   const Json* value = find({"vocab_size"});
   return value == nullptr ? std::nullopt : value->as_unsigned();
 }
 
-bool Model::ties_embeddings() const { return word_in(find({"tie_word_embeddings"})) == "true"; }
+bool ModelConfig::ties_embeddings() const { return word_in(find({"tie_word_embeddings"})) == "true"; }
 
-std::optional<std::uint64_t> Model::first_draft_layer() const {
+std::optional<std::uint64_t> ModelConfig::first_draft_layer() const {
   const Json* drafts = find({"num_nextn_predict_layers"});
   if (drafts == nullptr || drafts->as_double() == 0.0) return std::nullopt;
   return count_in(find({"num_hidden_layers"}));
 }
 
-std::optional<std::array<std::uint64_t, 2>> Model::block() const {
+std::optional<std::array<std::uint64_t, 2>> ModelConfig::block() const {
   const Json* sizes = quantization("weight_block_size");
   if (const Json* groups = quantization("config_groups")) {
     for (const Json& group : groups->items) {
@@ -104,11 +104,11 @@ std::optional<std::array<std::uint64_t, 2>> Model::block() const {
   return std::array{whole_number(sizes->items[0], sizes->key), whole_number(sizes->items[1], sizes->key)};
 }
 
-bool Model::may_reorder_groups() const {
+bool ModelConfig::may_reorder_groups() const {
   return quantization_ == nullptr || word_in(quantization("desc_act")) == "true";
 }
 
-bool Model::symmetric() const {
+bool ModelConfig::symmetric() const {
   const Json* groups = quantization("config_groups");
   return groups != nullptr && !groups->items.empty() &&
          std::ranges::all_of(groups->items, [](const Json& group) {
@@ -116,7 +116,7 @@ bool Model::symmetric() const {
          });
 }
 
-bool Model::has_kernel_layout() const {
+bool ModelConfig::has_kernel_layout() const {
   const std::string version = word_in(quantization("version"));
   return word_in(quantization("quant_method")) == "awq" && !version.empty() && version != "gemm";
 }

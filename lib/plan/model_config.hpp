@@ -13,10 +13,10 @@
 
 namespace fst::plan {
 
-class Model {
+class ModelConfig {
  public:
-  /// The config, which may be null, must outlive the model.
-  explicit Model(const Json& config);
+  /// The JSON, which may be null, must outlive this object.
+  explicit ModelConfig(const Json& config);
 
   [[nodiscard]] std::string type() const;  ///< in lower case; empty if the config doesn't say
   [[nodiscard]] std::optional<std::uint64_t> heads() const;
