@@ -1,7 +1,8 @@
 include(cmake/Layers.cmake)
 
 # From the bottom up. docs/architecture.md says what each layer does.
-fst_layer(sys PUBLISHES dtype error diagnostic progress LIBRARIES simdjson::simdjson spdlog::spdlog ${CMAKE_DL_LIBS})
+fst_layer(sys PUBLISHES dtype error diagnostic progress
+  LIBRARIES PkgConfig::RapidJSON simdjson::simdjson spdlog::spdlog ${CMAKE_DL_LIBS})
 fst_layer(options USES sys PUBLISHES options tensor)
 fst_layer(ops USES sys LIBRARIES PkgConfig::libisal)
 fst_layer(backends USES ops options PUBLISHES system copy

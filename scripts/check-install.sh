@@ -78,8 +78,8 @@ tar -xf packages/*.tar.gz -C tar --strip-components 1
 check_commands tar/bin
 check_tree "$work/tar" "$system"
 check_example "$work/tar"
-for library in fmt isal simdjson spdlog ssl uring; do
-  compgen -G "tar/share/doc/fst/licenses/lib$library*" > /dev/null || fail "the licence of $library is missing"
+for library in libcli11 libfmt libisal libsimdjson libspdlog libssl liburing rapidjson; do
+  compgen -G "tar/share/doc/fst/licenses/$library*" > /dev/null || fail "the licence of $library is missing"
 done
 
 step ".deb"

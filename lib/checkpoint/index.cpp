@@ -18,7 +18,7 @@ namespace fst {
 namespace {
 
 /// simdjson's own tree, as a Json would allocate twice for every tensor while the load waits.
-std::shared_ptr<simdjson::dom::document> parse_index_json(std::string text, const std::string& path) {
+std::shared_ptr<simdjson::dom::document> parse_index_json(const std::string& text, const std::string& path) {
   auto document = std::make_shared<simdjson::dom::document>();
   simdjson::dom::parser parser;
   simdjson::error_code error = parser.allocate(text.size(), json_depth_limit + 1);
@@ -26,7 +26,7 @@ std::shared_ptr<simdjson::dom::document> parse_index_json(std::string text, cons
   if (error == simdjson::SUCCESS) return document;
   if (error == simdjson::MEMALLOC) throw std::bad_alloc();
   if (!trim(text).starts_with('{')) refuse_impostor(path, text);
-  parse_json(std::move(text), path, Failure::checkpoint);  // for its message, which has the line
+  parse_json(text, path, Failure::checkpoint);  // for its message, which has the line
   fail(
       Failure::checkpoint,
       "{} is not valid JSON: it has NaN, Infinity or a number beyond 64 bits. Mend it, or download it again.",
@@ -49,8 +49,8 @@ std::string path_within_folder(std::string_view name, std::string_view origin) {
   return normal;
 }
 
-Index parse_index(std::string text, const std::string& path) {
-  const auto document = parse_index_json(std::move(text), path);
+Index parse_index(const std::string& text, const std::string& path) {
+  const auto document = parse_index_json(text, path);
   const simdjson::dom::element root = document->root();
   simdjson::dom::object weight_map;
   if (root.at_key_case_insensitive("weight_map").get(weight_map) != simdjson::SUCCESS ||

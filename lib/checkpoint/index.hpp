@@ -27,7 +27,7 @@ struct Index {
 };
 
 /// Throws Error (checkpoint), naming `path`.
-Index parse_index(std::string text, const std::string& path);
+Index parse_index(const std::string& text, const std::string& path);
 Index read_index(const std::string& path);
 
 /// The normal form of a file name that `origin` gives. Throws Error (checkpoint) if it leads out of the

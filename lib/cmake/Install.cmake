@@ -43,7 +43,8 @@ list(JOIN system_libraries "|" system_libraries)
 install(CODE "
   include([[${CMAKE_CURRENT_LIST_DIR}/Bundle.cmake]])
   fst_bundle([[${commands}]] [=[^(${system_libraries})[-.]]=])
-  fst_install_licence([[${CLI11_DIR}/CLI11Config.cmake]])"
+  fst_install_licence([[${CLI11_DIR}/CLI11Config.cmake]])
+  fst_install_licence(RapidJSON.pc)"
   COMPONENT bundled EXCLUDE_FROM_ALL)
 
 set(CPACK_GENERATOR TGZ DEB)

@@ -267,7 +267,7 @@ bool RuleSet::add_builtin(std::string_view model_type) {
   for (const bool common : {false, true}) {
     for (const BuiltinFile& file : builtin_files) {
       if ((file.name == "common.json") != common) continue;
-      const Json document = parse_json(std::string(file.text), file.name, Failure::usage);
+      const Json document = parse_json(file.text, file.name, Failure::usage);
       const bool listed =
           std::ranges::count(document.find("model_types")->items, model_type, &Json::text) > 0;
       if (listed || common) add(document, file.name);

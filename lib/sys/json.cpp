@@ -1,5 +1,8 @@
 #include "sys/json.hpp"
 
+#include <rapidjson/error/en.h>
+#include <rapidjson/memorystream.h>
+#include <rapidjson/reader.h>
 #include <simdjson.h>
 
 #include <algorithm>
@@ -13,44 +16,45 @@
 namespace fst {
 namespace {
 
-// NOLINTNEXTLINE(misc-no-recursion): bounded by json_depth_limit
-void read_json_value(simdjson::ondemand::value value, unsigned depth, Json& out) {
-  using simdjson::ondemand::json_type;
-  const std::string_view token = trim(value.raw_json_token());
-  if (token == "NaN" || token == "Infinity" || token == "-Infinity") {
-    out.type = Json::Type::number;
-    out.text = token;
-    return;
+/// Collects what RapidJSON's parser finds. RapidJSON's own tree can't be used, because it forgets how a
+/// number was spelled, and --save copies a config's numbers as they are.
+struct JsonBuilder : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, JsonBuilder> {
+  std::vector<Json> open = std::vector<Json>(1);  ///< a holder for the root, then each unclosed container
+  std::string key;
+
+  // NOLINTBEGIN(readability-identifier-naming): RapidJSON calls these, and stops when one gives false
+  bool Null() { return add(Json::Type::null, "null"); }
+  bool Bool(bool value) { return add(Json::Type::boolean, value ? "true" : "false"); }
+  bool RawNumber(const char* text, unsigned size, bool) { return add(Json::Type::number, {text, size}); }
+  // Checking after the escapes are undone also catches half of a surrogate pair.
+  bool String(const char* text, unsigned size, bool) {
+    return simdjson::validate_utf8(text, size) && add(Json::Type::string, {text, size});
   }
-  const json_type type = value.type();
-  if (depth > json_depth_limit && (type == json_type::object || type == json_type::array)) {
-    throw simdjson::simdjson_error(simdjson::DEPTH_ERROR);
+  bool Key(const char* text, unsigned size, bool) { return simdjson::validate_utf8(key.assign(text, size)); }
+  bool StartObject() { return begin(Json::Type::object); }
+  bool StartArray() { return begin(Json::Type::array); }
+  bool EndObject(unsigned) { return end(); }
+  bool EndArray(unsigned) { return end(); }
+  // NOLINTEND(readability-identifier-naming)
+
+  [[nodiscard]] bool is_too_deep() const { return open.size() - 1 > json_depth_limit; }
+
+  bool add(Json::Type type, std::string_view text) {
+    open.back().items.push_back({type, std::exchange(key, {}), std::string(text)});
+    return true;
   }
-  if (type == json_type::object) {
-    out.type = Json::Type::object;
-    for (auto field : value.get_object()) {
-      Json& member = out.items.emplace_back();
-      member.key = std::string_view(field.unescaped_key());
-      read_json_value(field.value(), depth + 1, member);
-    }
-  } else if (type == json_type::array) {
-    out.type = Json::Type::array;
-    for (auto element : value.get_array())
-      read_json_value(element.value(), depth + 1, out.items.emplace_back());
-  } else if (type == json_type::string) {
-    out.type = Json::Type::string;
-    out.text = std::string_view(value.get_string());
-  } else if (type == json_type::number) {
-    out.type = Json::Type::number;
-    out.text = token;
-    value.get_double().value();
-  } else if (token == "true" || token == "false" || token == "null") {
-    out.type = token == "null" ? Json::Type::null : Json::Type::boolean;
-    out.text = token;
-  } else {
-    throw simdjson::simdjson_error(simdjson::TAPE_ERROR);
+
+  bool begin(Json::Type type) {
+    open.push_back({type, std::exchange(key, {})});
+    return !is_too_deep();
   }
-}
+
+  bool end() {
+    open[open.size() - 2].items.push_back(std::move(open.back()));
+    open.pop_back();
+    return true;
+  }
+};
 
 }  // namespace
 
@@ -79,39 +83,29 @@ std::optional<bool> Json::as_bool() const {
   return type == Type::boolean ? std::optional(text == "true") : std::nullopt;
 }
 
-Json parse_json(std::string text, std::string_view origin, Failure failure) {
+Json parse_json(std::string_view text, std::string_view origin, Failure failure) {
   if (!trim(text).starts_with('{')) {
     fail(failure, "{} is {}. Restore it, or download it again.", printable(origin),
          trim(text).empty() ? "empty"
                             : "not a JSON object: it starts with " + quote(trim(text).substr(0, 40)));
   }
-  const std::size_t size = text.size();
-  text.append(simdjson::SIMDJSON_PADDING, ' ');
-  simdjson::ondemand::parser parser;
-  simdjson::ondemand::document document;
-  simdjson::error_code error = parser.iterate(text.data(), size, text.size()).get(document);
-  std::string place;
-  if (error == simdjson::SUCCESS) {
-    Json root;
-    try {
-      read_json_value(document.get_value(), 1, root);
-    } catch (const simdjson::simdjson_error& thrown) {
-      error = thrown.error();
-    }
-    const char* rest = nullptr;
-    const bool stopped_early = document.current_location().get(rest) == simdjson::SUCCESS;
-    if (error == simdjson::SUCCESS && !stopped_early) return root;
-    if (error == simdjson::SUCCESS) error = simdjson::TRAILING_CONTENT;
-    if (stopped_early && error != simdjson::INCOMPLETE_ARRAY_OR_OBJECT) {
-      place = fmt::format(" near line {}", 1 + std::count(std::as_const(text).data(), rest, '\n'));
-    }
-  }
-  if (error == simdjson::DEPTH_ERROR) {
+  JsonBuilder builder;
+  rapidjson::MemoryStream stream(text.data(), text.size());
+  constexpr unsigned flags = rapidjson::kParseNanAndInfFlag | rapidjson::kParseNumbersAsStringsFlag;
+  rapidjson::ParseResult result = rapidjson::Reader().Parse<flags>(stream, builder);
+  // RapidJSON takes a NUL byte for the end of the text.
+  if (!result.IsError() && stream.Tell() < text.size())
+    result.Set(rapidjson::kParseErrorDocumentRootNotSingular, stream.Tell());
+  if (!result.IsError()) return std::move(builder.open[0].items[0]);
+
+  if (builder.is_too_deep()) {
     fail(failure, "{} nests deeper than the limit of {} levels. Check that it is the right file.",
          printable(origin), json_depth_limit);
   }
-  fail(failure, "{} is not valid JSON{} ({}). Mend it, or download it again.", printable(origin), place,
-       simdjson::error_message(error));
+  const bool bad_string = result.Code() == rapidjson::kParseErrorTermination;
+  fail(failure, "{} is not valid JSON near line {} ({}). Mend it, or download it again.", printable(origin),
+       1 + std::ranges::count(text.substr(0, result.Offset()), '\n'),
+       rapidjson::GetParseError_En(bad_string ? rapidjson::kParseErrorStringInvalidEncoding : result.Code()));
 }
 
 Json read_json_file(const std::string& path, std::uint64_t limit_bytes, Failure failure) {

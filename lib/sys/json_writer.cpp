@@ -1,6 +1,7 @@
 #include "sys/json_writer.hpp"
 
 #include <fmt/core.h>
+#include <rapidjson/prettywriter.h>
 #include <simdjson.h>
 
 #include <cmath>
@@ -9,58 +10,96 @@
 
 namespace fst {
 
-void JsonWriter::break_line(std::size_t depth) { out_.append("\n").append(2 * depth, ' '); }
+/// RapidJSON's output stream. It can turn the writer's line breaks into spaces, or into nothing at a bracket.
+struct JsonText {
+  using Ch = char;
 
-JsonWriter& JsonWriter::literal(std::string_view text) {
-  if (!after_key_ && !closers_.empty()) {
-    if (!first_) out_ += ',';
-    if (closers_.size() <= expanded_depth_) {
-      break_line(closers_.size());
-    } else if (!first_) {
-      out_ += ' ';
+  std::string bytes;
+  bool on_one_line = false;
+
+  // NOLINTBEGIN(readability-identifier-naming): RapidJSON calls these
+  void Put(char c) {
+    if (c != '\n' || !on_one_line) {
+      bytes += c;
+    } else if (bytes.ends_with(',')) {
+      bytes += ' ';
     }
   }
-  first_ = after_key_ = false;
-  out_ += text;
+  void Flush() {}
+  // NOLINTEND(readability-identifier-naming)
+};
+
+namespace {
+
+/// Saved files must not change from release to release, and they spell a line feed \u000a. RapidJSON's own
+/// quoting would write \n, and other escapes in upper case.
+std::string json_literal(std::string_view text) {
+  std::string literal = "\"";
+  for (const char c : text) {
+    if (c == '"' || c == '\\') literal += '\\';
+    if (static_cast<unsigned char>(c) < 0x20 || c == 0x7f) {
+      literal += fmt::format("\\u{:04x}", static_cast<int>(c));
+    } else {
+      literal += c;
+    }
+  }
+  return literal += '"';
+}
+
+}  // namespace
+
+class JsonWriter::Printer : public rapidjson::PrettyWriter<JsonText> {
+ public:
+  explicit Printer(std::size_t expanded_depth) : expanded_depth_(expanded_depth) {
+    Reset(text);
+    SetFormatOptions(rapidjson::kFormatDefault);  // RapidJSON 1.1.0 leaves them uninitialised
+  }
+
+  [[nodiscard]] std::size_t depth() const { return level_stack_.GetSize() / sizeof(Level); }
+  [[nodiscard]] bool in_array() const { return level_stack_.Top<Level>()->inArray; }
+
+  /// Sets the style of the next token, which depends on how deep it is.
+  Printer& styled() {
+    text.on_one_line = depth() > expanded_depth_;
+    SetIndent(' ', text.on_one_line ? 0 : 2);
+    return *this;
+  }
+
+  JsonText text;
+
+ private:
+  std::size_t expanded_depth_;
+};
+
+JsonWriter::JsonWriter(std::size_t expanded_depth) : printer_(std::make_unique<Printer>(expanded_depth)) {}
+JsonWriter::~JsonWriter() = default;
+
+JsonWriter& JsonWriter::begin_object() {
+  printer_->styled().StartObject();
   return *this;
 }
 
-JsonWriter& JsonWriter::open(char opener, char closer) {
-  literal({&opener, 1});
-  closers_.push_back(closer);
-  first_ = true;
+JsonWriter& JsonWriter::begin_array() {
+  printer_->styled().StartArray();
   return *this;
 }
 
 JsonWriter& JsonWriter::end() {
-  if (!first_ && closers_.size() <= expanded_depth_) break_line(closers_.size() - 1);
-  out_ += closers_.back();
-  closers_.pop_back();
-  first_ = false;
+  printer_->in_array() ? printer_->styled().EndArray() : printer_->styled().EndObject();
   return *this;
 }
 
-JsonWriter& JsonWriter::key(std::string_view name) {
-  value(name);
-  out_ += ": ";
-  after_key_ = true;
+JsonWriter& JsonWriter::literal(std::string_view text) {
+  // RapidJSON uses the type only to assert that a key is a string.
+  printer_->styled().RawValue(text.data(), text.size(),
+                              text.starts_with('"') ? rapidjson::kStringType : rapidjson::kNumberType);
   return *this;
 }
 
 JsonWriter& JsonWriter::value(std::string_view text) {
-  std::string mended;  // a path can hold any bytes, and JSON only UTF-8
-  if (!simdjson::validate_utf8(text.data(), text.size())) text = mended = printable(text);
-  literal("\"");
-  for (const char c : text) {
-    if (c == '"' || c == '\\') out_ += '\\';
-    if (static_cast<unsigned char>(c) < 0x20 || c == 0x7f) {
-      out_ += fmt::format("\\u{:04x}", static_cast<int>(c));
-    } else {
-      out_ += c;
-    }
-  }
-  out_ += '"';
-  return *this;
+  // A path can hold any bytes, and JSON only UTF-8.
+  if (!simdjson::validate_utf8(text.data(), text.size())) return literal(json_literal(printable(text)));
+  return literal(json_literal(text));
 }
 
 JsonWriter& JsonWriter::value(double number) {
@@ -85,9 +124,8 @@ JsonWriter& JsonWriter::value(const Json& json) {
 }
 
 std::string JsonWriter::finish() {
-  while (!closers_.empty()) end();
-  out_ += '\n';
-  return std::move(out_);
+  while (printer_->depth() > 0) end();
+  return std::move(printer_->text.bytes += '\n');
 }
 
 }  // namespace fst

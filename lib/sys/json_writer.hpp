@@ -2,26 +2,27 @@
 
 #include <concepts>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <ranges>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "sys/json.hpp"
 
 namespace fst {
 
-/// Writes JSON in one pass. Containers nested up to `expanded_depth` get a line an item; deeper ones one
-/// line.
+/// Writes JSON in one pass, with RapidJSON. In containers nested up to `expanded_depth`, each item gets a
+/// line of its own. A deeper container is written on one line.
 class JsonWriter {
  public:
-  explicit JsonWriter(std::size_t expanded_depth) : expanded_depth_(expanded_depth) {}
+  explicit JsonWriter(std::size_t expanded_depth);
+  ~JsonWriter();
 
-  JsonWriter& begin_object() { return open('{', '}'); }
-  JsonWriter& begin_array() { return open('[', ']'); }
+  JsonWriter& begin_object();
+  JsonWriter& begin_array();
   JsonWriter& end();
-  JsonWriter& key(std::string_view name);
+  JsonWriter& key(std::string_view name) { return value(name); }
 
   JsonWriter& null() { return literal("null"); }
   JsonWriter& value(std::string_view text);
@@ -53,15 +54,11 @@ class JsonWriter {
   std::string finish();
 
  private:
-  JsonWriter& open(char opener, char closer);
-  JsonWriter& literal(std::string_view text);
-  void break_line(std::size_t depth);
+  class Printer;
 
-  std::size_t expanded_depth_;
-  std::string out_;
-  std::vector<char> closers_;
-  bool first_ = true;
-  bool after_key_ = false;
+  JsonWriter& literal(std::string_view text);
+
+  std::unique_ptr<Printer> printer_;
 };
 
 }  // namespace fst

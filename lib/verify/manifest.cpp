@@ -99,8 +99,8 @@ std::string difference_from(const ManifestEntry& entry, const Tensor& tensor) {
 
 }  // namespace
 
-Manifest parse_manifest(std::string text, const std::string& path) {
-  const Json root = parse_json(std::move(text), path, Failure::usage);
+Manifest parse_manifest(std::string_view text, const std::string& path) {
+  const Json root = parse_json(text, path, Failure::usage);
   const Json* format = root.find("format");
   if (format == nullptr || lower(format->text) != manifest_format) {
     fail(Failure::usage, "{} is not an fst manifest. Give --check a file that --write-manifest wrote.",

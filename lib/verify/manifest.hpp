@@ -27,7 +27,7 @@ struct Manifest {
 };
 
 /// Throws Error (usage), naming `path`. The entries come out sorted by rank and name.
-Manifest parse_manifest(std::string text, const std::string& path);
+Manifest parse_manifest(std::string_view text, const std::string& path);
 
 /// Reads options.check before any data is read. Throws Error (usage) if it is no manifest, or if it was
 /// written with other settings than the layout's, unless the catalog is of saved ranks.

@@ -23,8 +23,32 @@ TEST_CASE("sizes take the usual spellings") {
 }
 
 TEST_CASE("JSON survives a round trip, Python's non-finite numbers included") {
-  const std::string text = R"({"a": [1, 2.50, Infinity, null, true], "b\"": {"c": "\u001b"}})";
+  const std::string text =
+      R"({"a": [1, 2.50, 1E-05, -0, NaN, Infinity, -Infinity, null, true], "b\"": {"c": "\u001b"}})";
   CHECK(JsonWriter(0).value(parse_json(text, "x", Failure::usage)).finish() == text + "\n");
+}
+
+TEST_CASE("JSON is laid out and escaped as in the files that release 0.1 wrote") {
+  const Json json =
+      parse_json(R"({"a":{},"b":[[],{"c":[1,2],"d":"x,\n\u007F\u0000\/é"}]})", "x", Failure::usage);
+  CHECK(JsonWriter(2).value(json).finish() == R"({
+  "a": {},
+  "b": [
+    [],
+    {"c": [1, 2], "d": "x,\u000a\u007f\u0000/é"}
+  ]
+}
+)");
+}
+
+TEST_CASE("JSON may nest as deep as the limit, and no deeper") {
+  const auto nested = [](std::size_t depth) {
+    return "{\"a\":" + std::string(depth - 1, '[') + std::string(depth - 1, ']') + "}";
+  };
+  CHECK(parse_json(nested(json_depth_limit), "x", Failure::usage).find("a") != nullptr);
+  for (const std::size_t depth : {json_depth_limit + 1, 1'000'000U})
+    CHECK(contains(message_of(Failure::usage, [&] { parse_json(nested(depth), "x", Failure::usage); }),
+                   "nests"));
 }
 
 TEST_CASE("JSON members are found in any letter case, and the exact one wins") {
@@ -35,9 +59,9 @@ TEST_CASE("JSON members are found in any letter case, and the exact one wins") {
 }
 
 TEST_CASE("broken JSON is refused by name") {
-  const std::string deep = "{\"a\":" + std::string(100, '[') + std::string(100, ']') + "}";
-  const std::string text = GENERATE_COPY(as<std::string>(), "", "[]", "{", "{} {}", R"({"a":1,})",
-                                         R"({"a":tru})", R"({"a":01})", R"({"a":1}})", deep);
+  const std::string text =
+      GENERATE(as<std::string>(), "", "[]", "{", "{} {}", R"({"a":1,})", R"({"a":tru})", R"({"a":01})",
+               R"({"a":1}})", R"({"a":"\udc00"})", "{\"\xff\":1}", "{\"a\":\"\xf0", std::string("{}\0x", 4));
   INFO(text);
   CHECK(contains(message_of(Failure::usage, [&] { parse_json(text, "f.json", Failure::usage); }), "f.json"));
 }
