@@ -31,3 +31,5 @@ endforeach()
 
 add_subdirectory(simulation)
 add_subdirectory(fuzz)
+add_subdirectory(compatibility)
+add_subdirectory(layers)
