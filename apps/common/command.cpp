@@ -124,7 +124,11 @@ void check_interrupt() {
   if (caught_signal != 0) throw Interrupted();
 }
 
-void exit_now() { _exit(0); }
+void exit_unless_sanitized() {
+#ifndef FST_SANITIZED
+  _exit(0);
+#endif
+}
 
 constexpr double seconds_between_draws = 0.1;
 

@@ -53,8 +53,9 @@ bool stdout_has_color();
 /// Throws if SIGINT or SIGTERM has come. Long work calls it often.
 void check_interrupt();
 
-/// Ends the process without unwinding, for when the kernel frees memory faster than destructors would.
-[[noreturn]] void exit_now();
+/// Ends the process without unwinding, for when the kernel frees memory faster than destructors would. In a
+/// sanitized build it returns instead, so that the teardown and the leak check run.
+void exit_unless_sanitized();
 
 /// Shows progress on stderr if that is a terminal, and wipes it at the end. Calls check_interrupt.
 class ProgressBar {

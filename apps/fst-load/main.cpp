@@ -65,11 +65,11 @@ void run(const Request& request, const app::Invocation& invocation) {
   if (request.dry_run) {
     print_report(request, invocation.json, dry_run_report(plan, request.options),
                  request.list ? plan.tensors() : std::vector<Tensor>());
-    app::exit_now();
+    return app::exit_unless_sanitized();
   }
   const Model model = load_with_progress(plan);
   print_report(request, invocation.json, model.report(), model.tensors());
-  app::exit_now();
+  app::exit_unless_sanitized();
 }
 
 }  // namespace

@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import time
+from contextlib import contextmanager
 
 import pytest
 from harness import BIN, Fst, write_safetensors
@@ -21,14 +22,16 @@ class Bench(Fst):
         assert done.returncode == exit_code, done.stderr
         return json.loads(done.stdout)
 
-    def start_endless(self, folder, *args):
+    @contextmanager
+    def endless(self, folder, *args):
         """A benchmark that goes on until it is stopped, once its synthetic checkpoint is there."""
-        command = self.command("--size", "2MB", "--dir", folder, "--runs", 10000, "--warmup", 10000, *args)
-        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-        while not list(folder.glob("*/config.json")):
-            assert process.poll() is None, process.stderr.read()
-            time.sleep(0.01)
-        return process
+        with self.started(
+            "--size", "2MB", "--dir", folder, "--runs", 10000, "--warmup", 10000, *args
+        ) as process:
+            while not list(folder.glob("*/config.json")):
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.01)
+            yield process
 
 
 def write_llama(folder):

@@ -3,14 +3,17 @@
 FST_BIN is the folder of the commands, and FST_TEST_DEVICE the device that loads go to.
 """
 
+import ctypes
 import json
 import math
 import mmap
 import os
 import shutil
+import signal
 import struct
 import subprocess
 import zlib
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -83,6 +86,24 @@ def evict(path, offset=0):
         os.posix_fadvise(file.fileno(), offset, 0, os.POSIX_FADV_DONTNEED)
 
 
+def is_cached(path, offset):
+    """Whether the page cache has any of the file from `offset` on, which is the start of a page."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY, offset=offset) as view:
+        pages = ctypes.create_string_buffer(math.ceil(len(view) / mmap.PAGESIZE))
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(view)))
+        assert ctypes.CDLL(None).mincore(address, ctypes.c_size_t(len(view)), pages) == 0
+    return any(page & 1 for page in pages.raw)
+
+
+def make_cold(path, offset=0):
+    """Evicts the file from `offset` on. Skips the test unless a load would then have to read it directly."""
+    if not has_direct_reads(path):
+        pytest.skip("needs a file system with direct reads")
+    evict(path, offset)
+    if is_cached(path, offset):
+        pytest.skip("needs a file system whose pages can be evicted")
+
+
 def has_direct_reads(path):
     """Asks the file system itself, so that no fault of the code under test can pass for a no."""
     try:
@@ -114,7 +135,7 @@ def listed(rank):
 def copy_library(folder):
     """Copies libfst without its plug-ins, and gives the environment in which a command takes that copy."""
     bundled = (BIN.parent / "lib/fst").glob("lib*.so.*")  # a tarball's; plug-ins have no version
-    for library in [*(BIN.parent / "lib").glob("libfst.so.?"), *bundled]:
+    for library in [*(BIN.parent / "lib").glob("libfst.so.*"), *bundled]:
         shutil.copy(library, folder)
     return {"LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")}
 
@@ -141,6 +162,20 @@ class Fst:
     def run(self, *args, env=None, **kwargs):
         kwargs |= self.user | {"env": os.environ | self.env | (env or {})}
         return subprocess.run(self.command(*args), capture_output=True, text=True, timeout=300, **kwargs)
+
+    @contextmanager
+    def started(self, *args):
+        """A running command, which is killed if the test ends before it does."""
+
+        def heed_interrupts():  # a shell's background job ignores SIGINT, and so would its children
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(self.command(*args), preexec_fn=heed_interrupts, **pipes) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
 
     def report(self, *args, **kwargs):
         """The JSON of a run that must succeed."""

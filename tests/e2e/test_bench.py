@@ -128,12 +128,10 @@ def test_synthetic_sizes_are_swept_and_removed(tmp_path, family):
 def test_synthetic_data_is_valid_incompressible_and_removed_on_a_signal(tmp_path, family, number):
     import safetensors
 
-    process = bench.start_endless(tmp_path, "--synthetic", family)
-    try:
+    with bench.endless(tmp_path, "--synthetic", family) as process:
         (path,) = tmp_path.glob("*/*.safetensors")
         while b"\0" * 64 in (data := path.read_bytes()):  # still being written
             assert process.poll() is None
-    finally:
         process.send_signal(number)
         output, _ = process.communicate(timeout=30)
     assert (process.returncode, output, list(tmp_path.iterdir())) == (-number, "", [])

@@ -91,9 +91,9 @@ def test_a_process_that_no_case_uses_leaves_its_device_alone(tmp_path):
 
 @needs_mpi
 def test_an_interrupted_job_removes_its_checkpoint(tmp_path):
-    process = job(2).start_endless(tmp_path)
-    process.send_signal(signal.SIGINT)
-    process.communicate(timeout=60)
+    with job(2).endless(tmp_path) as process:
+        process.send_signal(signal.SIGINT)
+        process.communicate(timeout=60)
     assert process.returncode != 0 and not list(tmp_path.iterdir())
 
 

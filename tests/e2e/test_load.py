@@ -17,6 +17,7 @@ from harness import (
     DEVICE,
     crc,
     evict,
+    make_cold,
     read_safetensors,
     summary,
     write_safetensors,
@@ -86,11 +87,7 @@ def test_a_tensor_past_4_gib(fst, tmp_path):
 
 def test_only_cold_ranges_bypass_the_page_cache(fst, blob):
     assert fst.report(blob)["bytes_read_direct"] == 0
-    evict(blob, 16 << 20)
-    if fst.run(blob, "--direct", "on").returncode == 5 or fst.report(blob)["bytes_read_direct"] == 0:
-        file_system = subprocess.check_output(["stat", "-fc%T", blob], text=True).strip()
-        assert file_system not in ("ext2/ext3", "xfs")
-        pytest.skip(f"{file_system} has no direct reads or no eviction")
+    make_cold(blob, 16 << 20)
     assert 14 << 20 <= fst.report(blob)["bytes_read_direct"] <= 19 << 20
     assert fst.report(blob, "--direct", "off")["bytes_read_direct"] == 0
 

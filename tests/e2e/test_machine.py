@@ -10,6 +10,7 @@ import struct
 import subprocess
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from harness import (
     evict,
     has_direct_reads,
     listed,
+    make_cold,
     needs_simulation,
     summary,
     write_safetensors,
@@ -76,17 +78,16 @@ def fault(name):
     return {"LD_PRELOAD": str(SIMULATION / "libfst_faults.so"), "FST_FAULT": name}
 
 
-def start_long_load(fst, path, *options):
-    """Starts a load that would take minutes, and returns once its workers have mapped the file."""
-    command = fst.command(path, "--stream", "--json", *options)
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-    status = Path(f"/proc/{process.pid}")
-    while process.poll() is None:
-        if path.name in (status / "maps").read_text() and len(list((status / "task").iterdir())) > 1:
-            time.sleep(0.05)
-            return process
-        time.sleep(0.005)
-    raise AssertionError(process.communicate())
+@contextmanager
+def long_load(fst, path, *options):
+    """A load that would take minutes, once its workers have mapped the file."""
+    with fst.started(path, "--stream", "--json", *options) as process:
+        status = Path(f"/proc/{process.pid}")
+        while path.name not in (status / "maps").read_text() or len(list((status / "task").iterdir())) == 1:
+            assert process.poll() is None, process.communicate()
+            time.sleep(0.005)
+        time.sleep(0.05)
+        yield process
 
 
 @pytest.mark.parametrize("system_call", [IO_URING_SETUP, IO_URING_ENTER])
@@ -101,7 +102,14 @@ def test_io_uring_denied_by_seccomp(fst, model, system_call):
 @pytest.mark.parametrize("when", ["direct-open", "direct-read"])
 def test_o_direct_refused(fst, model, when):
     assert "refuses direct reads" in fst.error(5, model, "--io", "pread", "--direct", "on", env=fault(when))
-    evict(model)
+
+
+@needs_simulation
+@pytest.mark.parametrize("when", ["direct-open", "direct-read"])
+def test_a_cold_load_does_without_o_direct_where_it_is_refused(fst, model, when):
+    make_cold(model)
+    assert fst.report(model, "--io", "pread")["bytes_read_direct"] > 0
+    make_cold(model)
     report = fst.report(model, "--io", "pread", env=fault(when))
     assert report["bytes_read_direct"] == 0
     assert listed(report["ranks"][0]) == WANTED[0]
@@ -125,16 +133,18 @@ def test_an_ordinary_user_with_8_mib_of_memlock():
             path, "--threads", 8, preexec_fn=limit(resource.RLIMIT_MEMLOCK, 8 << 20)
         )
     assert listed(report["ranks"][0]) == summary(tensors)
+    if not can_bypass:
+        pytest.skip("the load was right, but this file system can't show which of its reads were direct")
     # Trial reads tell which chunks are cold, and now and then a fast disk makes one look cached.
-    assert (8 << 20 if can_bypass else 0) <= report["bytes_read_direct"] < 40 << 20
+    assert 8 << 20 <= report["bytes_read_direct"] < 40 << 20
 
 
 @pytest.mark.parametrize("options", ["--io auto", "--io auto --direct off", "--io pread", "--io mmap"])
 def test_a_file_truncated_during_the_load(fst, tmp_path, options):
     path = sparse_model(tmp_path, 1 << 40)
-    process = start_long_load(fst, path, *options.split())
-    os.truncate(path, 1 << 20)
-    output, _ = process.communicate(timeout=30)
+    with long_load(fst, path, *options.split()) as process:
+        os.truncate(path, 1 << 20)
+        output, _ = process.communicate(timeout=30)
     assert process.returncode == 1 and "truncated" in json.loads(output)["error"]
 
 
@@ -149,9 +159,9 @@ def test_a_sparse_file_on_tmpfs_stays_sparse(fst):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_the_load_promptly(fst, tmp_path, number):
-    process = start_long_load(fst, sparse_model(tmp_path, 1 << 40))
-    process.send_signal(number)
-    output, errors = process.communicate(timeout=30)
+    with long_load(fst, sparse_model(tmp_path, 1 << 40)) as process:
+        process.send_signal(number)
+        output, errors = process.communicate(timeout=30)
     assert (process.returncode, output) == (-number, "") and "interrupted" in errors
 
 
