@@ -2,6 +2,7 @@
 """Races fst against fastsafetensors, InstantTensor, the Run:ai Model Streamer and safetensors.
 
   pip install torch numpy nvidia-ml-py fastsafetensors instanttensor runai-model-streamer safetensors
+  pip install matplotlib  # for --chart
   scripts/race.py models/dense models/moe --output race.json
   scripts/race.py models/dense models/moe --cases warm,cold@dense,process@dense:2
   scripts/race.py --render race.json --chart race.svg
@@ -26,7 +27,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from racing import RaceError, chart, results, table
+from racing import RaceError, results, table
 from racing.cases import CASES, COMMAND, CONTESTANTS
 from racing.checkpoint import Checkpoint, open_checkpoint
 from racing.director import Director, log
@@ -60,7 +61,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--small-mb", type=float, default=500, help="the size of the small file (default: %(default)s)")
     add("--timeout", type=float, default=300, help="seconds that one run may take (default: %(default)s)")
     add("--render", type=Path, nargs="+", metavar="JSON", help="measure nothing: show these saved results")
-    add("--chart", type=Path, metavar="SVG", help="draw the results there too")
+    add("--chart", type=Path, metavar="SVG", help="draw the results there too, with Matplotlib")
     arguments = parser.parse_args()
     if bool(arguments.folders) == bool(arguments.render):
         parser.error("name either checkpoint folders or --render")
@@ -129,8 +130,10 @@ def main() -> int:
         records = [results.read(path) for path in arguments.render] if arguments.render else [race(arguments)]
         print(table.markdown(records))
         if arguments.chart:
-            arguments.chart.write_text(chart.svg(records))
-    except (RaceError, OSError, json.JSONDecodeError) as error:
+            from racing import chart  # only a chart needs Matplotlib
+
+            chart.save(records, arguments.chart)
+    except (RaceError, ImportError, OSError, json.JSONDecodeError) as error:
         log(f"race.py: {error}")
         return 2
     ours = [heat.entrants[COMMAND] for heat in results.heats(records) if COMMAND in heat.entrants]

@@ -1,57 +1,63 @@
 """The results as one SVG picture: a panel of bars for each case and checkpoint."""
 
-from collections.abc import Iterator
-from html import escape
+import math
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from .cases import CASES, COMMAND, PEERS
 from .job import Record
 from .results import Heat, heats
 
-COLUMNS, PANEL, LABELS, BARS, ROW, HEADING, MARGIN = 3, 330, 104, 170, 18, 46, 16
-STYLE = """text{font:12px system-ui,sans-serif;fill:#1f2328} .title{font-weight:600;font-size:13px}
-.note{fill:#59636e;font-size:11px} .name{text-anchor:end} line{stroke:#1f2328}
-.ceiling{stroke:#cf222e;stroke-dasharray:3 3} .halo{stroke:#fff;stroke-width:3px}"""
+COLUMNS = 3
 CAPTION = "Median GB/s: longer is faster. A line spans all the runs, and the dashed one is the ceiling."
+STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "text.parse_math": False,  # a folder's name may hold dollar signs
+    "svg.fonttype": "none",  # text stays text
+    "svg.hashsalt": "fst",  # the same results give the same file
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 
 
-def text(x: float, y: float, content: str, kind: str) -> str:
-    printable = "".join(filter(str.isprintable, content))
-    return f'<text x="{x:.1f}" y="{y}" class="{kind}">{escape(printable)}</text>'
+def colour_of(name: str) -> str:
+    return "#0969da" if name == COMMAND else "#afb8c1" if name in PEERS else "#80bfff"
 
 
-def panel(heat: Heat) -> Iterator[str]:
+def draw_panel(axes: Axes, heat: Heat) -> None:
     standings = sorted(heat.standings, key=lambda standing: standing.median)
-    scale = BARS / max(heat.ceiling or 0, *(standing.rate(min(standing.seconds)) for standing in standings))
-    yield text(0, 12, f"{heat.title}: {heat.checkpoint}", "title")
-    if heat.ceiling:
-        x, bottom = LABELS + heat.ceiling * scale, 22 + len(standings) * ROW
-        yield f'<line class="ceiling" x1="{x:.1f}" x2="{x:.1f}" y1="18" y2="{bottom}"/>'
-        yield text(x - 10, bottom + 11, f"{heat.ceiling:.1f}", "note")
-    for row, standing in enumerate(standings):
-        y = 22 + row * ROW
-        colour = "#0969da" if standing.name == COMMAND else "#afb8c1" if standing.name in PEERS else "#80bfff"
-        slowest, fastest = (LABELS + standing.rate(pick(standing.seconds)) * scale for pick in (max, min))
-        # Where the question is how long something takes, the label says so.
-        timed = CASES[heat.case].whole_process or CASES[heat.case].cache == "half"
-        label = f"{standing.median:.2f} s" if timed else f"{standing.rate():.1f}"
-        yield text(LABELS - 6, y + 11, standing.name, "name")
-        width = standing.rate() * scale
-        yield f'<rect x="{LABELS}" y="{y}" width="{width:.1f}" height="14" fill="{colour}"/>'
-        yield f'<line x1="{slowest:.1f}" x2="{fastest:.1f}" y1="{y + 7}" y2="{y + 7}"/>'
-        yield from (text(fastest + 4, y + 11, label, kind) for kind in ("halo", "value"))
-
-
-def svg(all_results: list[Record]) -> str:
-    shown = [heat for heat in heats(all_results) if heat.standings]
-    parts, top = [text(MARGIN, 22, CAPTION, "note")], 38
-    for first in range(0, len(shown), COLUMNS):
-        row = shown[first : first + COLUMNS]
-        for column, heat in enumerate(row):
-            parts += [f'<g transform="translate({MARGIN + column * PANEL} {top})">', *panel(heat), "</g>"]
-        top += HEADING + ROW * max(len(heat.standings) for heat in row)
-    width = 2 * MARGIN + COLUMNS * PANEL
-    opening = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {top}" width="{width}" role="img">'
+    bars = axes.barh(
+        [standing.name for standing in standings],
+        [standing.rate() for standing in standings],
+        xerr=[
+            [standing.rate() - standing.rate(max(standing.seconds)) for standing in standings],
+            [standing.rate(min(standing.seconds)) - standing.rate() for standing in standings],
+        ],
+        color=[colour_of(standing.name) for standing in standings],
+        error_kw={"linewidth": 1},
     )
-    head = [opening, "<title>Load speed by case and loader</title>", f"<style>{STYLE}</style>"]
-    return "\n".join([*head, '<rect width="100%" height="100%" fill="#fff"/>', *parts, "</svg>\n"])
+    # Where the question is how long something takes, the label says so.
+    timed = CASES[heat.case].whole_process or CASES[heat.case].cache == "half"
+    labels = [f"{standing.median:.2f} s" if timed else f"{standing.rate():.1f}" for standing in standings]
+    axes.bar_label(bars, labels, padding=3, bbox={"facecolor": "white", "edgecolor": "none", "pad": 0})
+    if heat.ceiling:
+        axes.axvline(heat.ceiling, color="#cf222e", linestyle="--", linewidth=1)
+    axes.margins(x=0.2)
+    axes.invert_yaxis()
+    title = "".join(filter(str.isprintable, f"{heat.title}: {heat.checkpoint}"))
+    axes.set_title(title, loc="left", fontweight="bold", fontsize=10)
+
+
+def save(all_results: list[Record], path: Path) -> None:
+    shown = [heat for heat in heats(all_results) if heat.standings]
+    rows = math.ceil(len(shown) / COLUMNS)
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(3.7 * COLUMNS, 0.4 + 2 * rows), layout="constrained")
+        figure.suptitle(CAPTION, color="#59636e")
+        for index, heat in enumerate(shown):
+            draw_panel(figure.add_subplot(rows, COLUMNS, index + 1), heat)
+        figure.savefig(path, format="svg", metadata={"Title": "Load speed by case and loader", "Date": None})
