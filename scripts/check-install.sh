@@ -37,7 +37,9 @@ check_commands() {  # FOLDER
 
 # Libraries come from the tree, but for those that match PATTERN. Both GPU plug-ins are there if they were built.
 check_tree() {  # TREE PATTERN
-  ldd "$1"/bin/* | grep ' => ' > libraries
+  [[ ! -e $1/lib/libfst.so.0 ]] || fail "$1 would give a program built for 0.1 structs of another size"
+  # A user's program loads libfst alone, so it must find its libraries without the commands' help.
+  ldd "$1"/bin/* "$1"/lib/libfst.so.* | grep ' => ' > libraries
   if grep -vF " => $1/" libraries | grep -vE "^\s*($2)[.-]"; then fail "$1 needs the libraries above"; fi
   for plugin in "$build"/lib/fst/libfst_{cuda,hip}.so; do
     [[ ! -e $plugin || -e $1/lib/fst/${plugin##*/} ]] || fail "$1 lacks ${plugin##*/}"

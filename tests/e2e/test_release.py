@@ -70,7 +70,6 @@ def test_a_binary_built_for_0_1_does_not_get_this_library():
     """Its structs were smaller, and it asks the loader for libfst.so.0."""
     major, minor = re.search(r"(\d+)\.(\d+)\.\d+", output(BIN / "fst-load", "--version")).groups()
     assert re.search(r"SONAME\s+(\S+)", output("objdump", "-p", LIBRARY))[1] == f"libfst.so.{major}.{minor}"
-    assert not LIBRARY.with_name("libfst.so.0").exists()
 
 
 @pytest.mark.skipif(importlib.util.find_spec("fstload") is None, reason="needs the Python module")
