@@ -4,10 +4,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "fst/copy.hpp"
 #include "fst/system.hpp"
 #include "ops/op.hpp"
 
@@ -30,6 +33,9 @@ class Queue {
   virtual void finish() = 0;
 };
 
+/// Waits, on the host, until a stream has done the work that it had when it was marked.
+using Fence = std::function<void()>;
+
 /// Safe to use from several threads.
 class Device {
  public:
@@ -38,8 +44,19 @@ class Device {
   [[nodiscard]] virtual const DeviceInfo& info() const = 0;
   [[nodiscard]] virtual std::uint64_t free_bytes() const = 0;
 
-  /// Aligned to 256 bytes, with unspecified contents. The memory may outlive the device object.
+  /// Aligned to 256 bytes, with unspecified contents unless allocates_zeros(). The memory may outlive the
+  /// device object.
   virtual std::shared_ptr<std::byte> allocate(std::uint64_t bytes) = 0;
+  [[nodiscard]] virtual bool allocates_zeros() const { return false; }
+
+  /// The index of the first address that is not in writable memory of this device, if there is one.
+  [[nodiscard]] virtual std::optional<std::size_t> find_foreign(
+      std::span<std::byte* const> addresses) const = 0;
+
+  /// Marks how far the caller's stream has been filled.
+  virtual Fence mark(GpuStream /*stream*/) {
+    return [] {};
+  }
 
   /// Makes host memory fit for fast uploads, to any device of this back end, while the result lives.
   virtual std::shared_ptr<void> pin(std::span<std::byte> host) = 0;
@@ -65,7 +82,7 @@ class Backend {
 };
 
 /// Changes with anything in this file or op.hpp.
-constexpr int backend_abi_version = 1;
+constexpr int backend_abi_version = 2;
 
 }  // namespace fst
 

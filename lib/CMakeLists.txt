@@ -16,7 +16,8 @@ fst_layer(pipeline USES schedule backends)
 fst_layer(report USES options PUBLISHES report system)
 fst_layer(verify USES pipeline PUBLISHES report LIBRARIES OpenSSL::Crypto)
 fst_layer(save USES pipeline)
-fst_layer(api USES devices verify save report PUBLISHES fst)
+fst_layer(load USES devices verify save report)
+fst_layer(api USES load PUBLISHES fst)
 # fst-bench loads through the public API, and measures its ceilings with the lower layers.
 fst_layer(bench USES devices checkpoint report PUBLISHES fst)
 

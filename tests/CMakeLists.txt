@@ -18,7 +18,9 @@ target_compile_options(fst_catch PUBLIC -O0)
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(fst-unit-tests ${unit_sources})
 target_link_libraries(fst-unit-tests PRIVATE fst_catch fst_bench fst_whole)
-add_test(NAME unit COMMAND fst-unit-tests)
+add_test(NAME unit COMMAND fst-unit-tests "~[uring]")
+add_test(NAME unit-uring COMMAND fst-unit-tests "[uring]")
+set_tests_properties(unit-uring PROPERTIES SKIP_RETURN_CODE 77)
 
 # One suite for every back end. Where the device is missing it exits 77, which CTest reports as a skip.
 file(GLOB conformance_sources CONFIGURE_DEPENDS conformance/*.cpp)

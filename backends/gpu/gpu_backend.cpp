@@ -1,6 +1,8 @@
 // The CUDA and the HIP back end: this one source is built once for each.
-#include <array>
+#include <unistd.h>
 
+#include <array>
+#include <atomic>
 #include <string>
 #include <type_traits>
 
@@ -20,9 +22,13 @@ void check(GPU(Error_t) status, const std::string_view action, Failure failure =
                            (text == name ? name : text + " (" + name + ")"));
 }
 
+/// The process that first opened a device. A forked child inherits the handles, but no runtime that works.
+std::atomic<pid_t> runtime_process = 0;
+
 /// Runs `release` on a device, ignoring errors: a destructor can do nothing about them.
 template <class Release>
 void release_on(int index, const Release& release) {
+  if (getpid() != runtime_process) return;
   const KeepCurrentDevice keep;
   if (GPU(SetDevice)(index) == GPU(Success)) static_cast<void>(release());
   static_cast<void>(GPU(GetLastError)());
@@ -170,6 +176,28 @@ class GpuDevice final : public Device {
             [index = index()](std::byte* address) { release_on(index, [&] { return GPU(Free)(address); }); }};
   }
 
+  [[nodiscard]] std::optional<std::size_t> find_foreign(
+      std::span<std::byte* const> addresses) const override {
+    const OnDevice on(index());
+    for (std::size_t i = 0; i < addresses.size(); ++i) {
+      if (is_memory_of(index(), addresses[i])) continue;
+      static_cast<void>(GPU(GetLastError)());  // HIP takes an address that it doesn't know for an error
+      return i;
+    }
+    return std::nullopt;
+  }
+
+  Fence mark(GpuStream stream) override {
+    const Event event = make_event(index());
+    const OnDevice on(index());
+    check(GPU(EventRecord)(event.get(), static_cast<GPU(Stream_t)>(stream)),
+          "mark the caller's stream, which must be one of the same device");
+    return [event, index = index()] {
+      const OnDevice waiting_on(index);
+      check(GPU(EventSynchronize)(event.get()), "wait for the caller's stream");
+    };
+  }
+
   std::shared_ptr<void> pin(std::span<std::byte> host) override {
     const OnDevice on(index());
     check(GPU(HostRegister)(host.data(), host.size(), GPU(HostRegisterPortable)), "pin host memory");
@@ -214,6 +242,8 @@ class GpuBackend final : public Backend {
   }
 
   std::shared_ptr<Device> open(int index) override {
+    pid_t none = 0;
+    runtime_process.compare_exchange_strong(none, getpid());
     try {
       return std::make_shared<GpuDevice>(describe(index));
     } catch (const Error& error) {

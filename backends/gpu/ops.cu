@@ -81,13 +81,23 @@ __device__ float store_value(const Op& op, unsigned row, unsigned col, float val
 
 __device__ unsigned element_bytes(DType type) { return bits_of(type) / 8; }
 
-__device__ void transpose_element(const Op& op, const std::byte* src, unsigned row, unsigned col) {
-  switch (element_bytes(op.to)) {
-    case 1: return store_code(op, row, col, load_code<std::uint8_t>(src, col));
-    case 2: return store_code(op, row, col, load_code<std::uint16_t>(src, col));
-    case 4: return store_code(op, row, col, load_code<std::uint32_t>(src, col));
-    default: return store_code(op, row, col, load_code<std::uint64_t>(src, col));
+/// Calls use(Bits{}) for the unsigned type that is as wide as an element.
+template <class Use>
+__device__ void with_bits_of(DType type, const Use& use) {
+  switch (element_bytes(type)) {
+    case 1: return use(std::uint8_t{});
+    case 2: return use(std::uint16_t{});
+    case 4: return use(std::uint32_t{});
+    default: return use(std::uint64_t{});
   }
+}
+
+/// A transposition, or a general cast.
+__device__ void move_element(const Op& op, const std::byte* src, unsigned row, unsigned col) {
+  std::uint64_t code = 0;
+  with_bits_of(op.from, [&](auto bits) { code = load_code<decltype(bits)>(src, col); });
+  if (op.conversion == Conversion::general_cast) code = cast_code(op.from, op.to, code);
+  with_bits_of(op.to, [&](auto bits) { store_code(op, row, col, static_cast<decltype(bits)>(code)); });
 }
 
 __device__ std::uint32_t block_peak(std::uint32_t peak) {
@@ -224,8 +234,9 @@ __global__ void __launch_bounds__(block_threads) ops_kernel(const Batch<Op, ops_
   if (moves_bytes(op)) return move_tile(op, tile);
   switch (op.conversion) {
     case Conversion::none:
+    case Conversion::general_cast:
       return for_elements(op, tile, [&](unsigned row, unsigned col, const std::byte* src, std::uint64_t) {
-        transpose_element(op, src, row, col);
+        move_element(op, src, row, col);
       });
     case Conversion::to_fnuz:
       return for_elements(op, tile, [&](unsigned row, unsigned col, const std::byte* src, std::uint64_t) {

@@ -27,6 +27,17 @@ inline std::string architecture_of(const Properties& properties) {
   return name.substr(0, name.find(':'));
 }
 
+inline bool is_memory_of(int device, const void* address) {
+  hipPointerAttribute_t found{};
+  if (hipPointerGetAttributes(&found, address) != hipSuccess) return false;
+#if HIP_VERSION_MAJOR >= 6
+  const hipMemoryType type = found.type;
+#else
+  const hipMemoryType type = found.memoryType;
+#endif
+  return found.isManaged != 0 || (type == hipMemoryTypeDevice && found.device == device);
+}
+
 #ifdef __HIP__
 /// __syncthreads, spelled out because HIP 5's headers call a function that later device libraries lack.
 __device__ inline void sync_block() {
@@ -65,6 +76,13 @@ using Properties = cudaDeviceProp;
 
 inline std::string architecture_of(const Properties& properties) {
   return "sm_" + std::to_string(properties.major) + std::to_string(properties.minor);
+}
+
+inline bool is_memory_of(int device, const void* address) {
+  cudaPointerAttributes found{};
+  if (cudaPointerGetAttributes(&found, address) != cudaSuccess) return false;
+  return found.type == cudaMemoryTypeManaged ||
+         (found.type == cudaMemoryTypeDevice && found.device == device);
 }
 
 #ifdef __CUDACC__

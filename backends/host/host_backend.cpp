@@ -1,8 +1,11 @@
 #include "backends/host/host_backend.hpp"
 
+#include <linux/futex.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <cstring>
@@ -33,6 +36,16 @@ class HostQueue final : public Queue {
   void finish() override {}
 };
 
+/// Has the kernel add zero to the word, atomically. That changes nothing, even beside a thread that writes,
+/// and where the word can't be written it gives an error and not a signal.
+bool is_writable(const std::byte* address) {
+  std::uint32_t nobody_waits = 0;
+  const std::uint64_t word = round_down(reinterpret_cast<std::uintptr_t>(address), sizeof nobody_waits);
+  return syscall(SYS_futex, &nobody_waits, FUTEX_WAKE_OP_PRIVATE, 0, nullptr, word,
+                 FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, 0)) >= 0 ||
+         errno != EFAULT;
+}
+
 class HostDevice final : public Device {
  public:
   explicit HostDevice(DeviceInfo info) : info_(std::move(info)) {}
@@ -40,6 +53,12 @@ class HostDevice final : public Device {
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
   [[nodiscard]] std::uint64_t free_bytes() const override { return available_memory(); }
   std::shared_ptr<std::byte> allocate(std::uint64_t bytes) override { return map_host_memory(bytes); }
+  [[nodiscard]] bool allocates_zeros() const override { return true; }
+  [[nodiscard]] std::optional<std::size_t> find_foreign(
+      std::span<std::byte* const> addresses) const override {
+    const auto foreign = std::ranges::find_if_not(addresses, is_writable);
+    return foreign == addresses.end() ? std::nullopt : std::optional(foreign - addresses.begin());
+  }
   std::shared_ptr<void> pin(std::span<std::byte> /*host*/) override { return nullptr; }
   std::unique_ptr<Queue> make_queue() override { return std::make_unique<HostQueue>(); }
 

@@ -144,6 +144,14 @@ class HostConversion {
   void convert(const std::byte* in, std::uint32_t col, std::uint32_t count, std::byte* out) {
     switch (op_.conversion) {
       case Conversion::none: std::memcpy(out, in, count * to_size_); break;
+      case Conversion::general_cast:
+        for (std::uint32_t i = 0; i < count; ++i) {
+          std::uint64_t code = 0;
+          std::memcpy(&code, in + (i * from_size_), from_size_);
+          code = cast_code(op_.from, op_.to, code);
+          std::memcpy(out + (i * to_size_), &code, to_size_);
+        }
+        break;
       case Conversion::to_fnuz: relabel_as_fnuz(in, count, out); break;
       case Conversion::count_nonfinite: classify(in, count); break;
       case Conversion::find_peaks:

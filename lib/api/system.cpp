@@ -1,8 +1,8 @@
 #include "fst/system.hpp"
 
 #include "devices/devices.hpp"
-#include "io/gds.hpp"
-#include "io/reader.hpp"
+#include "io/block_queue.hpp"
+#include "io/gds_library.hpp"
 #include "report/gds_mode.hpp"
 #include "sys/machine.hpp"
 

@@ -9,8 +9,8 @@
 
 #include "backends/host/host_backend.hpp"
 #include "devices/devices.hpp"
+#include "io/block_queue.hpp"
 #include "io/mapping.hpp"
-#include "io/reader.hpp"
 #include "sys/copy.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
@@ -106,8 +106,8 @@ class ReadProbe {
     };
     const auto read_on_thread = [&](std::size_t i, const std::stop_token& stop) {
       if (pattern_.io == Io::mmap) return copy_on_thread(i, stop);
-      const auto reader = make_reader(pattern_.io, pattern_.depth);
-      std::vector<Read> reads(pattern_.depth);
+      const auto reader = make_block_queue(pattern_.io, pattern_.depth);
+      std::vector<BlockRead> reads(pattern_.depth);
       const auto start = [&](unsigned tag) {
         if (!may_start(stop)) return false;
         reads[tag] = next_read(buffers_[i].get(), tag);
@@ -136,7 +136,7 @@ class ReadProbe {
   };
 
   /// As a load copies cached bytes.
-  [[nodiscard]] std::uint64_t copy(const MappingGuard& guard, const Read& read) const {
+  [[nodiscard]] std::uint64_t copy(const MappingGuard& guard, const BlockRead& read) const {
     const auto copy_bytes = pattern_.threads <= most_threads_past_cache ? copy_past_cache : copy_into_cache;
     const std::uint64_t bytes = std::min(read.into.size(), read.file->size() - read.offset);
     guard.visit(*read.file,
@@ -145,7 +145,7 @@ class ReadProbe {
     return bytes;
   }
 
-  Read next_read(std::byte* buffer, unsigned tag) {
+  BlockRead next_read(std::byte* buffer, unsigned tag) {
     const std::uint64_t block = pattern_.block_bytes;
     while (true) {
       const std::uint64_t position = position_.fetch_add(block);

@@ -48,7 +48,7 @@ std::vector<Header> read_headers(const FileSet& set, const Options& options, Cat
   std::vector<std::string> faults(set.paths.size());
   parallel_for(headers.size(), header_threads, [&](std::size_t i, const std::stop_token&) {
     try {
-      headers[i] = read_header(set.paths[i], options.allow_trailing_bytes);
+      headers[i] = read_header(set.paths[i], options.allow_trailing_bytes, *catalog.source);
       apply_stamp(headers[i]);
       if (filter) filter->apply(i, headers[i].tensors);
     } catch (const Error& error) {

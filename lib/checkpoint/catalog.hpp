@@ -34,6 +34,7 @@ struct MetadataEntry {
 struct Catalog {
   std::string label;   ///< what the report calls the checkpoint
   std::string folder;  ///< where its config and tokenizer files would be
+  const Source* source = &local_source();
   std::vector<SourceFile> files;
   std::vector<std::optional<std::vector<MetadataEntry>>> metadata;  ///< by file, as written
   std::vector<SourceTensor> tensors;  ///< by file, then offset; a name is unique within a rank

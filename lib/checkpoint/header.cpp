@@ -1,7 +1,5 @@
 #include "checkpoint/header.hpp"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <cstring>
 #include <span>
@@ -180,10 +178,9 @@ std::string encode_header(std::span<const HeaderEntry> tensors, std::span<const 
   return bytes;
 }
 
-Header read_header(const std::string& path, bool allow_trailing_bytes) {
-  const File file = File::open(path, Failure::checkpoint);
-  const FileIdentity identity = file.identity();
-  ::posix_fadvise(file.descriptor(), 0, 0, POSIX_FADV_RANDOM);
+Header read_header(const std::string& path, bool allow_trailing_bytes, const Source& source) {
+  const std::unique_ptr<FileHandle> file = source.open(path);
+  const FileIdentity identity = file->identity();
 
   std::string start;
   const auto read_up_to = [&](std::uint64_t end) {
@@ -191,7 +188,7 @@ Header read_header(const std::string& path, bool allow_trailing_bytes) {
     if (end <= had) return;
     start.reserve(end + header_padding_bytes);
     start.resize(end);
-    file.read(had, std::as_writable_bytes(std::span(start).subspan(had)));
+    file->read(had, std::as_writable_bytes(std::span(start).subspan(had)));
   };
   read_up_to(std::min(identity.size, 4 * KiB));
   read_up_to(header_length_bytes + json_length(start, identity.size, path));

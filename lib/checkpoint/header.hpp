@@ -40,6 +40,6 @@ std::string encode_header(std::span<const HeaderEntry> tensors, std::span<const 
                           std::uint64_t alignment);
 
 /// Reads the header and no more, so that a cold file stays cold.
-Header read_header(const std::string& path, bool allow_trailing_bytes);
+Header read_header(const std::string& path, bool allow_trailing_bytes, const Source& source = local_source());
 
 }  // namespace fst

@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <random>
+#include <utility>
 
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
@@ -115,9 +116,10 @@ void OpenFile::release(std::uint64_t begin, std::uint64_t end) const {
 std::shared_ptr<OpenFile> FileTable::open(std::uint32_t index) {
   constexpr std::size_t kept_open = 16;
   const std::lock_guard lock(mutex_);
+  if (!std::exchange(open_[index].used, true)) used_.push_back(index);
   if (auto file = open_[index].file.lock()) return file;
   auto file = std::make_shared<OpenFile>(files_[index]);
-  open_[index] = {file, true};
+  open_[index].file = file;
   if (recent_.size() == kept_open) recent_.pop_front();
   recent_.push_back(file);
   return file;
@@ -132,9 +134,11 @@ bool FileTable::looks_cold() {
   return false;
 }
 
-void FileTable::check_unchanged() const {
-  for (std::size_t i = 0; i < files_.size(); ++i) {
-    if (open_[i].used) reopen(files_[i]);
+void FileTable::check_unchanged() {
+  const std::lock_guard lock(mutex_);
+  for (const std::uint32_t index : std::exchange(used_, {})) {
+    open_[index].used = false;
+    reopen(files_[index]);
   }
 }
 

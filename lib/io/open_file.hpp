@@ -71,13 +71,16 @@ class FileTable {
  public:
   explicit FileTable(std::span<const SourceFile> files) : files_(files), open_(files.size()) {}
 
+  [[nodiscard]] std::size_t size() const { return files_.size(); }
+
   std::shared_ptr<OpenFile> open(std::uint32_t index);
 
   /// Whether any of a few samples across the files is missing from the page cache.
   bool looks_cold();
 
-  /// Throws Error (system) if a file that was opened has changed since its header was read.
-  void check_unchanged() const;
+  /// Throws Error (system) if a file that was asked for since the last call has changed since its header was
+  /// read.
+  void check_unchanged();
 
  private:
   struct Entry {
@@ -88,6 +91,7 @@ class FileTable {
   std::span<const SourceFile> files_;
   std::mutex mutex_;
   std::vector<Entry> open_;
+  std::vector<std::uint32_t> used_;
   std::deque<std::shared_ptr<OpenFile>> recent_;
 };
 

@@ -1,16 +1,170 @@
+// Where a checkpoint's bytes come from. Everything above this layer reads through these interfaces, and knows
+// nothing of descriptors, O_DIRECT or mappings.
+//
+// A Source is a kind of storage. It gives a FileHandle for small reads, such as of a header, and a Fetcher
+// for the bulk of one load. The Fetcher gives each of the load's threads a Reader.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
+#include "fst/options.hpp"
+#include "fst/tensor.hpp"
+#include "sys/diagnostics.hpp"
 #include "sys/file.hpp"
+#include "sys/log.hpp"
+#include "sys/numbers.hpp"
 
 namespace fst {
+
+/// Any source may widen a read to multiples of this. It is the most that O_DIRECT asks on common file
+/// systems.
+constexpr std::uint64_t read_alignment = 4 * KiB;
+
+/// For a disk, reading across a smaller gap costs less than another request.
+constexpr std::uint64_t smallest_gap_skipped = 32 * KiB;
 
 struct SourceFile {
   std::string path;  ///< as found, with links unresolved
   FileIdentity identity;
   std::uint64_t data_offset = 0;
 };
+
+/// One file, open for synchronous reads.
+class FileHandle {
+ public:
+  virtual ~FileHandle() = default;
+
+  [[nodiscard]] virtual FileIdentity identity() const = 0;
+
+  /// Fills all of `into`, or throws Error (system).
+  virtual void read(std::uint64_t offset, std::span<std::byte> into) const = 0;
+};
+
+/// A range of a file to be fetched. It must stay where it is until it is complete.
+struct Read {
+  std::uint32_t file = 0;
+  Range range;
+  /// The rows of the file that matter; the reader may skip the rest of the range. Without them, all of it
+  /// does.
+  std::optional<std::span<const Extent>> wanted;
+  /// Where the range's first byte goes. It is as far past a multiple of read_alignment as that byte is, and
+  /// the reader may write up to the next multiple at both ends.
+  std::byte* buffer = nullptr;
+  /// If not null, a better place than `buffer`, where nothing outside the range may be written.
+  std::byte* final_place = nullptr;
+  unsigned device = 0;  ///< that of `buffer`, if bytes land on a device
+
+  std::byte* landed = nullptr;  ///< set by the reader: `buffer` or `final_place`
+};
+
+/// One thread's reads. Retries are its own business, and it throws Error for a read that it can't complete.
+/// Destroying it cancels what is in flight, and returns once nothing is being written any more.
+class Reader {
+ public:
+  virtual ~Reader() = default;
+
+  /// True if the read goes on in the background, and false if it is complete already.
+  virtual bool submit(Read& read) = 0;
+
+  /// Waits for any one of the reads in the background.
+  virtual Read& reap() = 0;
+
+  /// Calls `look` with the first byte of a complete read on the host, wherever this thread can see it most
+  /// cheaply. If the file fails meanwhile, `look` may be abandoned without unwinding, so it must own nothing.
+  virtual void show(const Read& read, const std::function<void(const std::byte*)>& look) {
+    look(read.landed);
+  }
+};
+
+/// What the tuner needs to know of a fetcher.
+struct FetchTraits {
+  Io io = Io::automatic;
+  bool cold = false;             ///< the storage is the limit, and not the CPUs
+  bool queues_reads = false;     ///< a thread can have several reads in flight
+  bool lands_on_device = false;  ///< the host never sees the bytes
+  std::uint64_t best_read_bytes = MiB;
+  std::optional<bool> gds_native;
+};
+
+/// How a run will use its readers.
+struct ReaderUse {
+  unsigned threads = 1;
+  unsigned depth = 1;        ///< reads in flight for each thread
+  bool feeds_a_bus = false;  ///< a GPU will read the buffers
+  bool skips_bytes = false;  ///< reads have rows that are not wanted
+};
+
+struct FetchTotals {
+  std::uint64_t bytes = 0;
+  std::uint64_t direct_bytes = 0;  ///< the part that bypassed the page cache
+  std::uint64_t mapped_bytes = 0;  ///< the part that was copied from a mapping
+  std::uint64_t device_bytes = 0;  ///< the part that went straight to a device
+};
+
+/// The bulk reading of one load, which may have many runs. Safe to share between threads.
+class Fetcher {
+ public:
+  virtual ~Fetcher() = default;
+
+  /// Looks anew at each call, since the page cache changes.
+  virtual FetchTraits probe() = 0;
+
+  virtual std::unique_ptr<Reader> make_reader(const ReaderUse& use) = 0;
+
+  /// Where bytes land on a device: readies a buffer there for reads, for as long as the result lives.
+  virtual std::shared_ptr<void> register_buffer(unsigned /*device*/, std::span<std::byte> /*buffer*/) {
+    return nullptr;
+  }
+
+  /// Says that a range will not be read again soon.
+  virtual void release(std::uint32_t /*file*/, Range /*range*/) {}
+
+  /// Throws Error (system) if a file that was read since the last call is not the one whose header was
+  /// parsed.
+  virtual void check_unchanged() = 0;
+
+  /// These two cover the fetcher's whole life.
+  [[nodiscard]] virtual FetchTotals totals() const = 0;
+  [[nodiscard]] virtual Diagnostics diagnostics() const { return {}; }
+};
+
+struct FetchRequest {
+  Io io = Io::automatic;
+  Direct direct = Direct::automatic;
+  std::vector<DeviceId> devices;
+  /// Makes one of `devices` the calling thread's. Without it the fetcher touches no device, and only serves
+  /// to be probed for a plan.
+  std::function<void(unsigned)> select_device;
+  Log log;
+};
+
+class Source {
+ public:
+  virtual ~Source() = default;
+
+  /// For a header: it reads nothing ahead, so that a cold file stays cold. Throws Error (checkpoint).
+  [[nodiscard]] virtual std::unique_ptr<FileHandle> open(const std::string& path) const = 0;
+
+  /// Throws Error (system) if it is no longer the file whose header was parsed.
+  [[nodiscard]] virtual std::unique_ptr<FileHandle> reopen(const SourceFile& file) const = 0;
+
+  /// Chooses how to read the files, which must outlive the result. Throws Error (usage) or (unavailable) if
+  /// the request can't be met.
+  [[nodiscard]] virtual std::unique_ptr<Fetcher> make_fetcher(std::span<const SourceFile> files,
+                                                              const FetchRequest& request) const = 0;
+};
+
+/// Files on this machine's file systems.
+const Source& local_source();
+
+/// Replaces `ranges` with the parts of a read that are wanted, in order, and joined across smaller gaps.
+void wanted_ranges(const Read& read, std::uint64_t smallest_gap, std::vector<Range>& ranges);
 
 }  // namespace fst

@@ -167,6 +167,36 @@ FST_PORTABLE bool code_is_finite(typename Format::Bits code) {
   }
 }
 
+FST_PORTABLE bool is_signed_integer(DType type) {
+  return type == DType::i8 || type == DType::i16 || type == DType::i32 || type == DType::i64;
+}
+
+/// BOOL counts as one.
+FST_PORTABLE bool is_integer(DType type) {
+  return is_signed_integer(type) || type == DType::boolean || type == DType::u8 || type == DType::u16 ||
+         type == DType::u32 || type == DType::u64;
+}
+
+/// Conversion::general_cast of one element, in the low bits of each code. As in PyTorch, integers wrap, and
+/// reach F16 and BF16 through F32.
+FST_PORTABLE std::uint64_t cast_code(DType from, DType to, std::uint64_t code) {
+  if (!is_integer(from)) {
+    return bits_as<std::uint64_t>(with_decoder(from, [=](auto format) -> double {
+      return decltype(format)::decode(static_cast<typename decltype(format)::Bits>(code));
+    }));
+  }
+  const unsigned unused = 64 - bits_of(from);
+  const bool is_signed = is_signed_integer(from);
+  if (is_signed) code = static_cast<std::uint64_t>(static_cast<std::int64_t>(code << unused) >> unused);
+  if (from == DType::boolean || to == DType::boolean) code = code != 0 ? 1 : 0;
+  if (is_integer(to)) return code;
+  const auto as_signed = static_cast<std::int64_t>(code);
+  if (to == DType::f64)
+    return bits_as<std::uint64_t>(is_signed ? static_cast<double>(as_signed) : static_cast<double>(code));
+  const float value = is_signed ? static_cast<float>(as_signed) : static_cast<float>(code);
+  return with_encoder(to, [=](auto format) -> std::uint64_t { return decltype(format)::encode(value); });
+}
+
 /// The same code read as FNUZ is half the value, except for negative zero and the NaNs.
 FST_PORTABLE std::uint8_t e4m3_to_fnuz(std::uint8_t code) {
   return (code & 0x7f) == 0x7f ? 0x80 : (code == 0x80 ? 0 : code);

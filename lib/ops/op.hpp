@@ -11,7 +11,8 @@ namespace fst {
 
 enum class Conversion : std::uint8_t {
   none,
-  cast,          ///< F64, F32, F16 or BF16 to one of the last three
+  cast,          ///< a floating-point type to F32, F16 or BF16
+  general_cast,  ///< an integer type or BOOL to any type but FP8, and a floating-point type to F64
   to_fnuz,       ///< E4M3 codes relabelled as E4M3FNUZ, which halves their values
   double_scale,  ///< an F32, F16, BF16 or E8M0 value times two, in the same type
   dequantize,    ///< FP8 or I8 times its scale, in F32, then rounded to F32, F16 or BF16

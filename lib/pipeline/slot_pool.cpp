@@ -2,14 +2,29 @@
 
 #include <algorithm>
 
-namespace fst {
+#include "sys/assert.hpp"
 
-SlotPool::SlotPool(const Schedule& schedule, std::span<Slot> slots, std::uint64_t read_bytes)
-    : schedule_(schedule),
-      read_bytes_(read_bytes),
-      done_(schedule.windows.size()),
-      seconds_(done_.size() + 1) {
-  for (Slot& slot : slots) free_.insert(free_.begin(), &slot);
+namespace fst {
+namespace {
+
+using State = Slot::State;
+
+void advance(Slot& slot, State from, State to) {
+  FST_ASSERT(slot.state == from);
+  slot.state = to;
+}
+
+/// Chunks meet on block borders. Where bytes land on the devices, each device reads the window for itself.
+std::uint64_t reads_of(const Run& run, const Window& window) {
+  if (run.settings.path == Path::direct) return run.devices.size();
+  return divide_up(window.end - round_down(window.begin, read_alignment), run.sizes.chunk_bytes);
+}
+
+}  // namespace
+
+SlotPool::SlotPool(const Run& run, std::deque<Slot>& slots)
+    : run_(run), done_(run.schedule.windows.size()), seconds_(done_.size() + 1) {
+  for (unsigned i = run.sizes.slots; i-- > 0;) free_.push_back(&slots[i]);
 }
 
 Task SlotPool::next(bool may_read, bool may_wait, const std::stop_token& stop) {
@@ -20,36 +35,30 @@ Task SlotPool::next(bool may_read, bool may_wait, const std::stop_token& stop) {
     return task.kind != Task::Kind::none || !may_wait || is_winding_down();
   });
   // A thread with enough reads in flight may have freed a slot, which an idle one should fill.
-  if (!may_read && !free_.empty() && next_step_ < done_.size()) changed_.notify_one();
+  if (!may_read && !free_.empty() && next_window_ < done_.size()) changed_.notify_one();
   return task;
 }
 
 /// Each window that is left belongs to a thread that will ask again. Idle threads can end now, beside the
 /// last copies: waking and ending them afterwards would take a millisecond or two.
 bool SlotPool::is_winding_down() const {
-  return next_step_ == done_.size() && filling_ == nullptr && parked_.empty();
+  return next_window_ == done_.size() && filling_ == nullptr && parked_.empty();
 }
 
 Task SlotPool::find_task(bool may_read) {
   while (true) {
     const auto ready = std::ranges::find_if(
-        parked_, [&](Slot* slot) { return schedule_.windows[slot->window].after <= steps_complete_; });
+        parked_, [&](Slot* slot) { return run_.schedule.windows[slot->window].after <= windows_complete_; });
     if (ready != parked_.end()) {
       Slot* slot = *ready;
       parked_.erase(ready);
+      advance(*slot, State::parked, State::delivering);
       return {Task::Kind::deliver, slot};
     }
-    if (!may_read || filling_ != nullptr || free_.empty() || next_step_ == done_.size()) break;
-    start_step();
+    if (!may_read || filling_ != nullptr || free_.empty() || next_window_ == done_.size()) break;
+    start_window();
   }
-  if (may_read && filling_ != nullptr) {
-    const std::uint64_t end = schedule_.windows[filling_->window].end;
-    const Task task{Task::Kind::read, filling_, unread_,
-                    std::min(end, round_down(unread_, read_alignment) + read_bytes_)};
-    unread_ = task.end;
-    if (unread_ == end) filling_ = nullptr;
-    return task;
-  }
+  if (may_read && filling_ != nullptr) return take_read();
   if (retiring_ || copying_.empty()) return {};
   retiring_ = true;  // copies finish in about the order of their start, so one thread waits for all
   Slot* oldest = copying_.front();
@@ -57,44 +66,61 @@ Task SlotPool::find_task(bool may_read) {
   return {Task::Kind::retire, oldest};
 }
 
-void SlotPool::start_step() {
+Task SlotPool::take_read() {
+  const Window& window = run_.schedule.windows[filling_->window];
+  Task task{Task::Kind::read, filling_, window.range()};
+  if (run_.settings.path == Path::direct) {
+    task.device = reads_taken_;
+  } else {
+    const std::uint64_t start =
+        round_down(window.begin, read_alignment) + (reads_taken_ * run_.sizes.chunk_bytes);
+    task.range = {std::max(start, window.begin), std::min(start + run_.sizes.chunk_bytes, window.end)};
+  }
+  if (++reads_taken_ == reads_of(run_, window)) filling_ = nullptr;
+  return task;
+}
+
+void SlotPool::start_window() {
   Slot& slot = *free_.back();
   free_.pop_back();
-  const Window& window = schedule_.windows[slot.window = next_step_++];
-  slot.in_place = false;
-  slot.window_crc = 0;
-  if (window.from_scratch || read_bytes_ == 0) {
-    slot.data = nullptr;
+  const Window& window = run_.schedule.windows[slot.window = next_window_++];
+  FST_ASSERT(window.after <= slot.window);  // or it would wait for itself
+  slot.is_cut = slot.read_in_place = false;
+  advance(slot, State::free, window.from_scratch ? State::parked : State::reading);
+  if (window.from_scratch) {
     parked_.push_back(&slot);
   } else {
-    slot.data = slot.memory.get() + (window.begin % read_alignment);
-    slot.reads_left = divide_up(window.end - round_down(window.begin, read_alignment), read_bytes_);
+    slot.reads_left = reads_of(run_, window);
     filling_ = &slot;
-    unread_ = window.begin;
+    reads_taken_ = 0;
   }
   changed_.notify_all();
 }
 
 void SlotPool::finish(const Task& task) {
   const std::lock_guard lock(mutex_);
+  Slot& slot = *task.slot;
   if (task.kind == Task::Kind::read) {
-    if (--task.slot->reads_left == 0) parked_.push_back(task.slot);  // its thread asks for work next
+    advance(slot, State::reading, --slot.reads_left == 0 ? State::parked : State::reading);
+    if (slot.reads_left == 0) parked_.push_back(&slot);  // its thread asks for work next, so nobody is woken
   } else if (task.kind == Task::Kind::deliver) {
-    copying_.push_back(task.slot);
+    advance(slot, State::delivering, State::copying);
+    copying_.push_back(&slot);
   } else {
-    retire(*task.slot);
+    retire(slot);
   }
 }
 
 void SlotPool::retire(Slot& slot) {
+  advance(slot, State::copying, State::free);
   retiring_ = false;
   free_.push_back(&slot);
-  if (const Window& window = schedule_.windows[slot.window]; !window.from_scratch)
+  if (const Window& window = run_.schedule.windows[slot.window]; !window.from_scratch)
     bytes_done_ += window.bytes();
   done_[slot.window] = true;
-  std::uint32_t complete = steps_complete_;
+  std::uint32_t complete = windows_complete_;
   while (complete < done_.size() && done_[complete]) seconds_[++complete] = clock_.seconds();
-  steps_complete_ = complete;
+  windows_complete_ = complete;
   if (!parked_.empty() || complete == done_.size()) changed_.notify_all();
 }
 

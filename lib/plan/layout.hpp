@@ -40,7 +40,7 @@ struct Output {
 /// `to + c * to_pitch + r`.
 ///
 /// - A rectangle is never empty, and rectangles of one output never overlap.
-/// - With a scaled conversion or a transposition, `source_cols` is the source's last dimension.
+/// - With a scaled conversion, `source_cols` is the source's last dimension.
 /// - In a padded output, `to_pitch` is the output's last dimension, and each row of a rectangle stays within
 ///   one row of the output.
 /// - With sub-byte types, every row starts and ends on a byte in both tensors.
@@ -59,7 +59,12 @@ struct CopyRect {
   bool transposed = false;
   std::uint32_t scale_source = 0;  ///< for dequantize: the tensor of scales (F32, F16, BF16 or F8_E8M0)
   ScaleGrid grid;                  ///< for dequantize, quantize and make_scale
+  std::optional<DType> read_as;    ///< the type that the source's bytes are taken for, if not its own
 };
+
+inline DType type_read(const CopyRect& rect, const SourceTensor& source) {
+  return rect.read_as.value_or(source.dtype);
+}
 
 inline bool needs_peaks(const CopyRect& rect) {
   return rect.conversion == Conversion::quantize || rect.conversion == Conversion::make_scale;
@@ -74,6 +79,7 @@ struct Layout {
   std::vector<Output> outputs;  ///< by rank, then in about the checkpoint's order
   std::vector<CopyRect> rects;  ///< by output
   bool fused = false;           ///< as for vLLM, so that outputs have names of their own
+  bool takes_slices = false;    ///< a caller's copies want only a part of some tensor
   // These four are of the whole model, whichever ranks were laid out.
   std::set<Conversion> conversions;
   std::optional<DType> quantized_to;
@@ -89,6 +95,8 @@ struct Layout {
       std::make_unique<std::pmr::monotonic_buffer_resource>();
 
   [[nodiscard]] bool has_all_ranks() const { return ranks.size() == tp; }
+  /// Whether bytes that nobody wants may lie between those that are read.
+  [[nodiscard]] bool skips_bytes() const { return takes_slices || !has_all_ranks(); }
   [[nodiscard]] std::span<const CopyRect> rects_of(const Output& output) const {
     return std::span(rects).subspan(output.first_rect, output.rect_count);
   }

@@ -11,23 +11,23 @@
 
 namespace fst {
 
-/// Whether each row's peak can be taken as the row passes, with no need to hold the tensor.
+/// Whether each row's peak can be taken as the row passes, with no need for a scratch copy of the tensor.
 inline bool takes_row_peaks(const CopyRect& rect, const SourceTensor& source) {
   const std::uint64_t cols = last_dimension(source.shape);
   return needs_peaks(rect) && rect.grid.block_rows == 1 && rect.grid.block_cols >= cols &&
          bytes_of(source.dtype, cols) <= 256 * KiB;
 }
 
-/// The bytes of the file that a rectangle reads. A peak depends on bytes outside the rectangle's own
-/// rectangle.
+/// The bytes of the file that a rectangle reads. A peak depends on bytes outside the rectangle too.
 inline Extent source_extent(const CopyRect& rect, const SourceTensor& source) {
   if (needs_peaks(rect)) {
     const std::uint64_t row_bytes = bytes_of(source.dtype, last_dimension(source.shape));
     if (!takes_row_peaks(rect, source)) return {source.offset, 1, source.bytes, source.bytes};
     return {source.offset + (rect.row * row_bytes), rect.rows, row_bytes, row_bytes};
   }
-  return {source.offset + bytes_of(source.dtype, (rect.row * rect.source_cols) + rect.col), rect.rows,
-          bytes_of(source.dtype, rect.cols), bytes_of(source.dtype, rect.source_cols)};
+  const DType type = type_read(rect, source);
+  return {source.offset + bytes_of(type, (rect.row * rect.source_cols) + rect.col), rect.rows,
+          bytes_of(type, rect.cols), bytes_of(type, rect.source_cols)};
 }
 
 /// A whole output, in its unpadded bytes.
@@ -48,6 +48,37 @@ inline Extent in_memory(const Output& output, const Extent& unpadded) {
 inline std::uint64_t memory_bytes(const Output& output) {
   const Extent whole = in_memory(output, whole_extent(output));
   return whole.rows * whole.pitch;
+}
+
+/// Some of the rows and columns of an Extent, counted in elements.
+struct Cells {
+  std::uint64_t row, rows, col, cols;
+};
+
+/// Calls visit(cells) for the elements of `extent` that lie in `range`: at most a partial row, whole rows,
+/// and another partial row.
+template <class Visit>
+void clip(const Extent& extent, std::uint64_t element_size, Range range, const Visit& visit) {
+  const std::uint64_t cols = extent.row_bytes / element_size;
+  const auto elements_before = [&](std::uint64_t offset) -> std::uint64_t {
+    if (offset <= extent.offset) return 0;
+    if (offset >= extent.end()) return extent.rows * cols;
+    const std::uint64_t row = extent.rows == 1 ? 0 : (offset - extent.offset) / extent.pitch;
+    return (row * cols) + std::min(cols, (offset - extent.offset - (row * extent.pitch)) / element_size);
+  };
+  const std::uint64_t last = elements_before(range.end);
+  for (std::uint64_t at = elements_before(range.begin); at < last;) {
+    const bool whole_rows = at % cols == 0 && last - at >= cols;
+    const Cells cells{at / cols, whole_rows ? (last - at) / cols : 1, at % cols,
+                      std::min(cols - (at % cols), last - at)};
+    visit(cells);
+    at += cells.rows * cells.cols;
+  }
+}
+
+inline Extent within(const Extent& extent, std::uint64_t element_size, const Cells& cells) {
+  return {extent.offset + (cells.row * extent.pitch) + (cells.col * element_size), cells.rows,
+          cells.cols * element_size, extent.pitch};
 }
 
 /// The term that rows at `data` add to the CRC of the output that they are `unpadded` of.

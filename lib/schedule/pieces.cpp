@@ -6,37 +6,6 @@
 namespace fst {
 namespace {
 
-struct Rectangle {
-  std::uint64_t row, rows, col, cols;
-};
-
-/// Calls emit(rectangle) for the elements of `extent` that lie in [begin, end): at most a partial row, whole
-/// rows, and another partial row.
-template <class Emit>
-void clip(const Extent& extent, std::uint64_t element_size, std::uint64_t begin, std::uint64_t end,
-          const Emit& emit) {
-  const std::uint64_t cols = extent.row_bytes / element_size;
-  const auto elements_before = [&](std::uint64_t offset) -> std::uint64_t {
-    if (offset <= extent.offset) return 0;
-    if (offset >= extent.end()) return extent.rows * cols;
-    const std::uint64_t row = extent.rows == 1 ? 0 : (offset - extent.offset) / extent.pitch;
-    return (row * cols) + std::min(cols, (offset - extent.offset - (row * extent.pitch)) / element_size);
-  };
-  const std::uint64_t last = elements_before(end);
-  for (std::uint64_t at = elements_before(begin); at < last;) {
-    const bool whole_rows = at % cols == 0 && last - at >= cols;
-    const Rectangle piece{at / cols, whole_rows ? (last - at) / cols : 1, at % cols,
-                          std::min(cols - (at % cols), last - at)};
-    emit(piece);
-    at += piece.rows * piece.cols;
-  }
-}
-
-Extent within(const Extent& extent, std::uint64_t element_size, const Rectangle& piece) {
-  return {extent.offset + (piece.row * extent.pitch) + (piece.col * element_size), piece.rows,
-          piece.cols * element_size, extent.pitch};
-}
-
 std::uint32_t narrow(std::uint64_t value) { return static_cast<std::uint32_t>(value); }
 
 class PieceCutter {
@@ -48,19 +17,10 @@ class PieceCutter {
   void cut_source(std::uint32_t index) {
     const ScratchCopy* scratch_copy = schedule_.scratch_copy(index);
     if (scratch_copy != nullptr && !window_.from_scratch) fill_scratch_copy(index, *scratch_copy);
-    for (const std::uint32_t rect_index : schedule_.rects_from(index)) {
+    for (const std::uint32_t rect_index : schedule_.rects_near(index, window_.range())) {
       const CopyRect& rect = layout_.rects[rect_index];
       const bool deferred = scratch_copy != nullptr && needs_peaks(rect);
       if (deferred == window_.from_scratch) cut_rect(rect, deferred ? scratch_copy : nullptr);
-    }
-  }
-
-  void cut_copies_of(std::uint32_t index) {
-    const SourceTensor& source = catalog_.tensors[index];
-    if (source.offset >= window_.end || source.offset + source.bytes <= window_.begin) return;
-    for (const std::uint32_t rect_index : schedule_.rects_from(index)) {
-      const CopyRect& rect = layout_.rects[rect_index];
-      if (schedule_.routes[rect.output].copied) cut_rect(rect, nullptr);
     }
   }
 
@@ -68,12 +28,12 @@ class PieceCutter {
   void fill_scratch_copy(std::uint32_t index, const ScratchCopy& scratch_copy) {
     const SourceTensor& source = catalog_.tensors[index];
     const auto on_each_device = [&](Piece piece) {
-      for (piece.device = 0; piece.device < schedule_.tally_counts.size(); ++piece.device) {
+      for (piece.device = 0; piece.device < schedule_.device_count(); ++piece.device) {
         if ((scratch_copy.devices >> piece.device & 1) != 0) pieces_.push_back(piece);
       }
     };
     const Extent whole{source.offset, 1, source.bytes, source.bytes};
-    clip(whole, 1, window_.begin, window_.end, [&](const Rectangle& bytes) {
+    clip(whole, 1, window_.range(), [&](const Cells& bytes) {
       on_each_device({.op = {.rows = 1, .cols = narrow(bytes.cols)},
                       .source = within(whole, 1, bytes),
                       .target = {scratch_copy.offset + bytes.col, 1, bytes.cols, bytes.cols}});
@@ -86,7 +46,7 @@ class PieceCutter {
     const std::uint64_t size = element_bytes(source.dtype);
     const std::uint64_t row_bytes = last_dimension(source.shape) * size;
     const Extent matrix{source.offset, source.bytes / row_bytes, row_bytes, row_bytes};
-    clip(matrix, size, window_.begin, window_.end, [&](const Rectangle& piece) {
+    clip(matrix, size, window_.range(), [&](const Cells& piece) {
       on_each_device({.op = {.rows = narrow(piece.rows),
                              .cols = narrow(piece.cols),
                              .conversion = Conversion::find_peaks,
@@ -104,14 +64,13 @@ class PieceCutter {
     const SourceTensor& source = catalog_.tensors[rect.source];
     const Output& output = layout_.outputs[rect.output];
     Piece piece{.op = {.conversion = rect.conversion,
-                       .from = source.dtype,
+                       .from = type_read(rect, source),
                        .to = output.dtype,
                        .transposed = rect.transposed,
                        .scale_type = layout_.quantized_to.value_or(DType::f32),
                        .grid = rect.grid,
                        .matrix_cols = narrow(last_dimension(source.shape))},
                 .device = schedule_.routes[rect.output].device,
-                .rank = output.rank,
                 .output = rect.output};
     if (peaks != nullptr) piece.scales = peaks->peaks_offset;
     if (rect.conversion == Conversion::dequantize) {
@@ -121,7 +80,7 @@ class PieceCutter {
     const bool scaled = piece.scales || needs_peaks(rect);
     if (!scaled && !rect.transposed && output.row_stride == 0 && rect.cols == rect.source_cols &&
         rect.cols == rect.to_pitch) {  // one run of bytes at both ends, so one op rather than three
-      rect.col = rect.row * rect.cols;
+      rect.col += rect.row * rect.cols;
       rect.source_cols = rect.to_pitch = rect.cols *= rect.rows;
       rect.row = 0;
       rect.rows = 1;
@@ -131,34 +90,33 @@ class PieceCutter {
     const std::uint64_t from_size = element_bytes(piece.op.from);
     const std::uint64_t to_size = element_bytes(piece.op.to);
     const Extent target{bytes_of(output.dtype, rect.to), 0, 0, bytes_of(output.dtype, rect.to_pitch)};
-    const auto emit = [&](const Rectangle& at) {
+    const auto add_piece = [&](const Cells& at) {
       piece.op.rows = narrow(at.rows);
       piece.op.cols = narrow(at.cols);
       piece.op.first_row = scaled ? narrow(rect.row + at.row) : 0;
       piece.op.first_col = scaled ? narrow(rect.col + at.col) : 0;
-      piece.target =
-          within(target, to_size, rect.transposed ? Rectangle{at.col, at.cols, at.row, at.rows} : at);
-      if (peaks != nullptr) piece.held = peaks->offset + (piece.source.offset - source.offset);
+      piece.target = within(target, to_size, rect.transposed ? Cells{at.col, at.cols, at.row, at.rows} : at);
+      if (peaks != nullptr) piece.in_scratch = peaks->offset + (piece.source.offset - source.offset);
       pieces_.push_back(piece);
     };
 
     if (needs_peaks(rect) && peaks == nullptr) {  // windows hold whole rows, and the op reads whole rows
       const Extent rows = source_extent(rect, source);
       piece.lead = rect.col * from_size;
-      clip(rows, rows.row_bytes, window_.begin, window_.end, [&](const Rectangle& at) {
+      clip(rows, rows.row_bytes, window_.range(), [&](const Cells& at) {
         piece.source = within(rows, rows.row_bytes, at);
-        emit({at.row, at.rows, 0, rect.cols});
+        add_piece({at.row, at.rows, 0, rect.cols});
       });
-    } else if (rect.conversion ==
-               Conversion::make_scale) {  // reads only the peaks; done with the first window
+    } else if (rect.conversion == Conversion::make_scale) {
+      // It reads only the peaks, so the first window does all of it.
       piece.source = {source.offset, 1, 0, 0};
-      if (window_.begin <= source.offset) emit({0, rect.rows, 0, rect.cols});
+      if (window_.begin <= source.offset) add_piece({0, rect.rows, 0, rect.cols});
     } else {
       rect.conversion = Conversion::none;  // its own rectangle, not all that its peaks came from
       const Extent extent = source_extent(rect, source);
-      clip(extent, from_size, window_.begin, window_.end, [&](const Rectangle& at) {
+      clip(extent, from_size, window_.range(), [&](const Cells& at) {
         piece.source = within(extent, from_size, at);
-        emit(at);
+        add_piece(at);
       });
     }
   }
@@ -178,46 +136,6 @@ void cut_pieces(const Catalog& catalog, const Layout& layout, const Schedule& sc
   PieceCutter cutter(catalog, layout, schedule, window, pieces);
   for (const std::uint32_t source : schedule.sources_of(window)) cutter.cut_source(source);
   std::ranges::sort(pieces, {}, [](const Piece& piece) { return std::tie(piece.device, piece.source); });
-}
-
-void cut_copies(const Catalog& catalog, const Layout& layout, const Schedule& schedule, Window window,
-                std::uint64_t begin, std::uint64_t end, std::vector<Piece>& pieces) {
-  pieces.clear();
-  window.begin = begin;
-  window.end = end;
-  PieceCutter cutter(catalog, layout, schedule, window, pieces);
-  for (const std::uint32_t source : schedule.sources_of(window)) cutter.cut_copies_of(source);
-  std::ranges::sort(pieces, {}, &Piece::source);
-}
-
-void needed_ranges(std::span<const Piece> pieces, Range within, std::uint64_t smallest_gap,
-                   std::vector<Range>& ranges) {
-  ranges.clear();
-  const auto add = [&](std::uint64_t begin, std::uint64_t end) {
-    const Range range{std::max(begin, within.begin), std::min(end, within.end)};
-    if (range.begin < range.end) ranges.push_back(range);
-  };
-  for (const Piece& piece : pieces) {
-    const Extent& rows = piece.source;
-    if (rows.contiguous() || rows.pitch - rows.row_bytes < smallest_gap) {
-      add(rows.offset, rows.end());
-      continue;
-    }
-    const std::uint64_t first =
-        rows.offset + round_down(std::max(within.begin, rows.offset) - rows.offset, rows.pitch);
-    for (std::uint64_t at = first; at < std::min(rows.end(), within.end); at += rows.pitch)
-      add(at, at + rows.row_bytes);
-  }
-  std::ranges::sort(ranges, {}, &Range::begin);
-  std::size_t kept = 0;
-  for (const Range range : ranges) {
-    if (kept > 0 && range.begin < ranges[kept - 1].end + smallest_gap) {
-      ranges[kept - 1].end = std::max(ranges[kept - 1].end, range.end);
-    } else {
-      ranges[kept++] = range;
-    }
-  }
-  ranges.resize(kept);
 }
 
 }  // namespace fst

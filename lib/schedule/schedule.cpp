@@ -1,10 +1,10 @@
 #include "schedule/schedule.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 #include "schedule/geometry.hpp"
 #include "schedule/scratch.hpp"
+#include "sys/assert.hpp"
 #include "sys/reserve.hpp"
 
 namespace fst {
@@ -13,33 +13,64 @@ namespace {
 /// Narrower rows share windows, whose readers skip the gaps: a window a row would mean a copy a row.
 constexpr std::uint64_t narrowest_row_with_own_windows = 256 * KiB;
 
-void place_outputs(const Layout& layout, unsigned device_count, Schedule& schedule) {
-  schedule.arena_bytes.resize(layout.ranks.size());
+/// With more rectangles than this, a window searches an input's for its own and doesn't try them all.
+constexpr std::uint32_t most_rects_tried = 256;
+
+void route_outputs(const Layout& layout, unsigned device_count, Schedule& schedule) {
   schedule.tally_counts.resize(device_count);
-  for (unsigned i = 0; i < layout.ranks.size(); ++i) schedule.device_of_arena.push_back(i % device_count);
   reserve_large(schedule.routes, layout.outputs.size());
-  std::uint16_t arena = 0;
+  std::uint16_t rank_index = 0;
   for (const Output& output : layout.outputs) {
-    while (layout.ranks[arena] != output.rank) ++arena;
-    const unsigned device = schedule.device_of_arena[arena];
+    while (layout.ranks[rank_index] != output.rank) ++rank_index;
+    const unsigned device = device_of_rank(rank_index, device_count);
     const bool copied = std::ranges::all_of(layout.rects_of(output), [](const CopyRect& rect) {
       return rect.conversion == Conversion::none && !rect.transposed;
     });
-    schedule.routes.push_back({schedule.arena_bytes[arena], schedule.tally_counts[device]++, arena,
-                               static_cast<std::uint8_t>(device), copied});
-    schedule.arena_bytes[arena] += round_up(memory_bytes(output), tensor_alignment);
+    schedule.routes.push_back(
+        {schedule.tally_counts[device]++, rank_index, static_cast<std::uint8_t>(device), copied});
   }
 }
 
-void index_rects(const Catalog& catalog, const Layout& layout, Schedule& schedule) {
-  std::vector<std::uint32_t>& begin = schedule.rects_begin;
-  begin.resize(catalog.tensors.size() + 2);
-  for (const CopyRect& rect : layout.rects) ++begin[rect.source + 2];
-  std::partial_sum(begin.begin(), begin.end(), begin.begin());
-  schedule.rects.resize(layout.rects.size());
-  for (std::uint32_t i = 0; i < layout.rects.size(); ++i)
-    schedule.rects[begin[layout.rects[i].source + 1]++] = i;
-  begin.pop_back();
+void list_inputs(const Layout& layout, Schedule& schedule) {
+  // Each key is a source and a rectangle. Scales to dequantise with are inputs that no rectangle comes from.
+  constexpr std::uint32_t no_rect = UINT32_MAX;
+  std::vector<std::uint64_t> keys;
+  reserve_large(keys, layout.rects.size());
+  for (std::uint32_t i = 0; i < layout.rects.size(); ++i) {
+    const CopyRect& rect = layout.rects[i];
+    keys.push_back((std::uint64_t{rect.source} << 32) | i);
+    if (rect.conversion == Conversion::dequantize)
+      keys.push_back((std::uint64_t{rect.scale_source} << 32) | no_rect);
+  }
+  if (!std::ranges::is_sorted(keys))
+    std::ranges::stable_sort(keys);  // it merges, and each rank's are in order
+  schedule.rects.reserve(layout.rects.size());
+  for (const std::uint64_t key : keys) {
+    const auto source = static_cast<std::uint32_t>(key >> 32);
+    if (schedule.inputs.empty() || schedule.inputs.back().source != source)
+      schedule.inputs.push_back({source, static_cast<std::uint32_t>(schedule.rects.size())});
+    if (static_cast<std::uint32_t>(key) == no_rect) continue;
+    schedule.rects.push_back(static_cast<std::uint32_t>(key));
+    ++schedule.inputs.back().rect_count;
+  }
+}
+
+void order_crowded_inputs(const Catalog& catalog, const Layout& layout, Schedule& schedule) {
+  for (const Input& input : schedule.inputs) {
+    if (input.rect_count <= most_rects_tried) continue;
+    const auto extent_of = [&](std::uint32_t rect) {
+      return source_extent(layout.rects[rect], catalog.tensors[input.source]);
+    };
+    const auto rects = std::span(schedule.rects).subspan(input.first_rect, input.rect_count);
+    std::ranges::stable_sort(rects, {}, [&](std::uint32_t rect) { return extent_of(rect).offset; });
+    schedule.rect_reach.resize(schedule.rects.size());
+    std::uint64_t furthest = 0;
+    for (std::size_t i = 0; i < rects.size(); ++i) {
+      const Extent extent = extent_of(rects[i]);
+      furthest = std::max(furthest, extent.end());
+      schedule.rect_reach[input.first_rect + i] = {extent.offset, furthest};
+    }
+  }
 }
 
 /// Turns the needed ranges of sources, given in file order, into windows.
@@ -64,7 +95,8 @@ class WindowCutter {
       const CopyRect& rect = layout_.rects[rect_index];
       const Extent extent = source_extent(rect, source);
       converts_ = converts_ || !schedule_.routes[rect.output].copied;
-      if (takes_row_peaks(rect, source)) unit = extent.row_bytes;
+      unit = std::max(
+          unit, takes_row_peaks(rect, source) ? extent.row_bytes : element_bytes(type_read(rect, source)));
       if (extent.contiguous() || extent.row_bytes < narrowest_row_with_own_windows ||
           extent.pitch - extent.row_bytes < smallest_gap_skipped) {
         ranges_.emplace_back(extent.offset, extent.end());
@@ -127,16 +159,16 @@ void cut_windows(const Catalog& catalog, const Layout& layout, const ScheduleLim
     for (const std::uint32_t source : sources) cutter.add(source);
     for (Window& window : std::span(schedule.windows).subspan(so_far)) window.after = so_far;
   };
-  std::uint32_t next = 0;
+  auto input = schedule.inputs.begin();
   for (const std::uint32_t end : schedule.round_ends) {
     std::vector<std::uint32_t> scales;
     std::vector<std::uint32_t> rest;
-    for (; next < end; ++next) {
-      if (schedule.scratch_copy(next) == nullptr || schedule.scratch_copy(next)->for_peaks)
-        rest.push_back(next);
-      const auto rects = schedule.rects_from(next);
-      if (!rects.empty() && layout.rects[rects.front()].conversion == Conversion::dequantize)
-        scales.push_back(layout.rects[rects.front()].scale_source);
+    for (; input != schedule.inputs.end() && input->source < end; ++input) {
+      const ScratchCopy* copy = schedule.scratch_copy(input->source);
+      if (copy == nullptr || copy->for_peaks) rest.push_back(input->source);
+      if (input->rect_count == 0) continue;
+      const CopyRect& first = layout.rects[schedule.rects[input->first_rect]];
+      if (first.conversion == Conversion::dequantize) scales.push_back(first.scale_source);
     }
     // Scales can lie anywhere in a checkpoint, so they go first and the rest of the round waits for them.
     std::ranges::sort(scales);
@@ -175,20 +207,38 @@ void measure(const Catalog& catalog, const Layout& layout, Schedule& schedule) {
   for (const CopyRect& rect : layout.rects) {
     if (rect.conversion == Conversion::none) continue;
     const std::uint64_t size = element_bytes(layout.outputs[rect.output].dtype);
-    const std::uint64_t elements = rect.conversion == Conversion::make_scale
-                                       ? rect.rows * rect.cols
-                                       : largest_window / element_bytes(catalog.tensors[rect.source].dtype);
+    const std::uint64_t elements =
+        rect.conversion == Conversion::make_scale
+            ? rect.rows * rect.cols
+            : largest_window / element_bytes(type_read(rect, catalog.tensors[rect.source]));
     schedule.largest_piece = std::max(schedule.largest_piece, elements * size);
   }
 }
 
 }  // namespace
 
+std::size_t Schedule::input_of(std::uint32_t source) const {
+  if (source < inputs.size() && inputs[source].source == source) return source;  // as when all are loaded
+  const auto found = std::ranges::lower_bound(inputs, source, {}, &Input::source);
+  FST_ASSERT(found != inputs.end() && found->source == source);
+  return found - inputs.begin();
+}
+
+std::span<const std::uint32_t> Schedule::rects_near(std::uint32_t source, Range range) const {
+  const auto all = rects_from(source);
+  if (all.size() <= most_rects_tried) return all;
+  const auto reach = std::span(rect_reach).subspan(all.data() - rects.data(), all.size());
+  const auto first = std::ranges::upper_bound(reach, range.begin, {}, &Range::end);
+  const auto last = std::ranges::lower_bound(first, reach.end(), range.end, {}, &Range::begin);
+  return all.subspan(first - reach.begin(), last - first);
+}
+
 Schedule make_schedule(const Catalog& catalog, const Layout& layout, unsigned device_count,
                        const ScheduleLimits& limits) {
-  Schedule schedule;
-  place_outputs(layout, device_count, schedule);
-  index_rects(catalog, layout, schedule);
+  Schedule schedule{.limits = limits};
+  route_outputs(layout, device_count, schedule);
+  list_inputs(layout, schedule);
+  order_crowded_inputs(catalog, layout, schedule);
   choose_scratch_copies(catalog, layout, limits, schedule);
   cut_windows(catalog, layout, limits, schedule);
   if (!schedule.scratch_copies.empty()) {
@@ -204,7 +254,7 @@ std::optional<std::uint32_t> whole_copy_of(const Layout& layout, const Schedule&
                                            const SourceTensor& source, std::uint32_t index) {
   for (const std::uint32_t rect_index : schedule.rects_from(index)) {
     const CopyRect& rect = layout.rects[rect_index];
-    const bool whole = bytes_of(source.dtype, rect.rows * rect.cols) == source.bytes &&
+    const bool whole = bytes_of(type_read(rect, source), rect.rows * rect.cols) == source.bytes &&
                        layout.outputs[rect.output].bytes == source.bytes;
     if (whole && schedule.routes[rect.output].copied) return rect.output;
   }
@@ -212,13 +262,14 @@ std::optional<std::uint32_t> whole_copy_of(const Layout& layout, const Schedule&
 }
 
 std::vector<std::uint32_t> windows_to_complete(const Layout& layout, const Schedule& schedule) {
-  std::vector<std::uint32_t> by_source(schedule.scratch_copy_of.size());
+  std::vector<std::uint32_t> by_input(schedule.inputs.size());
   for (std::uint32_t i = 0; i < schedule.windows.size(); ++i) {
-    for (const std::uint32_t source : schedule.sources_of(schedule.windows[i])) by_source[source] = i + 1;
+    for (const std::uint32_t source : schedule.sources_of(schedule.windows[i]))
+      by_input[schedule.input_of(source)] = i + 1;
   }
   std::vector<std::uint32_t> by_output(layout.outputs.size());
   for (const CopyRect& rect : layout.rects) {
-    by_output[rect.output] = std::max(by_output[rect.output], by_source[rect.source]);
+    by_output[rect.output] = std::max(by_output[rect.output], by_input[schedule.input_of(rect.source)]);
   }
   return by_output;
 }

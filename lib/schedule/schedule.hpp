@@ -1,4 +1,5 @@
-// The second half of a plan: where each output lies, and the windows that fill them. Pure, like the layout.
+// The second half of a plan: the windows of the files that fill the outputs. Like the layout it does no I/O,
+// and it has no addresses. Its size follows the layout's, however large the catalog is.
 #pragma once
 
 #include <cstdint>
@@ -14,15 +15,11 @@
 namespace fst {
 
 constexpr std::uint64_t tensor_alignment = 256;
-constexpr std::uint64_t read_alignment = 4 * KiB;  ///< what O_DIRECT asks at most of common file systems
-/// For a disk, reading across a smaller gap costs less than another request.
-constexpr std::uint64_t smallest_gap_skipped = 32 * KiB;
 
-/// Where an output lies.
+/// The way that an output's bytes take.
 struct Route {
-  std::uint64_t offset = 0;  ///< in its arena
-  std::uint32_t tally = 0;   ///< index among its device's tallies
-  std::uint16_t arena = 0;   ///< index in Layout::ranks
+  std::uint32_t tally = 0;       ///< index among its device's tallies
+  std::uint16_t rank_index = 0;  ///< in Layout::ranks
   std::uint8_t device = 0;
   bool copied = false;  ///< its bytes are the file's, so the CRC of what was read predicts its own
 };
@@ -38,6 +35,14 @@ struct ScratchCopy {
 
 constexpr std::uint32_t no_scratch_copy = std::numeric_limits<std::uint32_t>::max();
 
+/// A source tensor that the layout needs.
+struct Input {
+  std::uint32_t source = 0;      ///< index in Catalog::tensors
+  std::uint32_t first_rect = 0;  ///< range in Schedule::rects
+  std::uint32_t rect_count = 0;
+  std::uint32_t scratch_copy = no_scratch_copy;  ///< index in Schedule::scratch_copies
+};
+
 /// A window of a file, cut between elements, and the work on the sources in it.
 struct Window {
   std::uint32_t file = 0;
@@ -50,24 +55,29 @@ struct Window {
   bool from_scratch = false;  ///< nothing is read: the window's bytes are in scratch memory
 
   [[nodiscard]] std::uint64_t bytes() const { return end - begin; }
+  [[nodiscard]] Range range() const { return {begin, end}; }
 };
 
 struct ScheduleLimits {
   std::uint64_t window_bytes = MiB;
   std::uint64_t scratch_window_bytes = MiB;  ///< of a window that converts from scratch memory
-  /// Scratch memory for a round's scales, or beyond the largest held weight so that reading needn't wait.
+  /// Scratch memory for a round's scales, or beyond the largest weight in the ring so that reading needn't
+  /// wait.
   std::uint64_t scratch_slack_bytes = 0;
+
+  bool operator==(const ScheduleLimits&) const = default;
 };
 
 struct Schedule {
+  ScheduleLimits limits;
   std::vector<Route> routes;                ///< by output
-  std::vector<std::uint64_t> arena_bytes;   ///< by rank
-  std::vector<unsigned> device_of_arena;    ///< by rank
   std::vector<std::uint32_t> tally_counts;  ///< by device
 
-  std::vector<std::uint32_t> rects;            ///< indices in Layout::rects, by source
-  std::vector<std::uint32_t> rects_begin;      ///< by source, and one more
-  std::vector<std::uint32_t> scratch_copy_of;  ///< by source: index in `holds`, or no_scratch_copy
+  std::vector<Input> inputs;         ///< in the catalog's order
+  std::vector<std::uint32_t> rects;  ///< indices in Layout::rects, by input
+  /// Only if an input has very many rectangles, which are then in file order. For each entry of `rects`:
+  /// where it begins in the file, and the furthest end of it and of the input's earlier ones.
+  std::vector<Range> rect_reach;
   std::vector<ScratchCopy> scratch_copies;
   /// Sources are read in rounds, whose scales take turns in the same memory. These are the rounds' ends.
   std::vector<std::uint32_t> round_ends;
@@ -80,18 +90,34 @@ struct Schedule {
   std::uint64_t largest_read = 0;   ///< with alignment at both ends
   std::uint64_t largest_piece = 0;  ///< a bound on the bytes that one op writes
 
+  [[nodiscard]] unsigned device_count() const { return tally_counts.size(); }
+
+  /// The index in `inputs` of a source that the layout needs.
+  [[nodiscard]] std::size_t input_of(std::uint32_t source) const;
+
   [[nodiscard]] std::span<const std::uint32_t> rects_from(std::uint32_t source) const {
-    return std::span(rects).subspan(rects_begin[source], rects_begin[source + 1] - rects_begin[source]);
+    const Input& input = inputs[input_of(source)];
+    return std::span(rects).subspan(input.first_rect, input.rect_count);
   }
+
+  /// Those of them that read from a range of the file, and perhaps others.
+  [[nodiscard]] std::span<const std::uint32_t> rects_near(std::uint32_t source, Range range) const;
+
   [[nodiscard]] std::span<const std::uint32_t> sources_of(const Window& window) const {
     return std::span(sources).subspan(window.first_source, window.source_count);
   }
   [[nodiscard]] const ScratchCopy* scratch_copy(std::uint32_t source) const {
-    return scratch_copy_of[source] == no_scratch_copy ? nullptr : &scratch_copies[scratch_copy_of[source]];
+    const std::uint32_t index =
+        scratch_copies.empty() ? no_scratch_copy : inputs[input_of(source)].scratch_copy;
+    return index == no_scratch_copy ? nullptr : &scratch_copies[index];
   }
 };
 
-/// Layout::ranks[i] goes to device i modulo `device_count`.
+/// Ranks are dealt out to the devices in turn.
+constexpr unsigned device_of_rank(std::size_t rank_index, std::size_t device_count) {
+  return rank_index % device_count;
+}
+
 Schedule make_schedule(const Catalog& catalog, const Layout& layout, unsigned device_count,
                        const ScheduleLimits& limits);
 

@@ -25,7 +25,7 @@ class WeightRing {
       if (ring_bytes(i) == 0) continue;
       if ((start % size_) + ring_bytes(i) > size_) start = round_up(start, size_);
       weights_[i].start = start;
-      schedule.scratch_copies[schedule.scratch_copy_of[schedule.sources[i]]].offset =
+      schedule.scratch_copies[schedule.inputs[schedule.input_of(schedule.sources[i])].scratch_copy].offset =
           schedule.scratch_bytes + (start % size_);
       plan_conversions(i);
     }
@@ -83,7 +83,7 @@ class WeightRing {
     return weights_[window.first_source + window.source_count - 1];
   }
 
-  /// The ring position up to which a read writes; 0 if it holds nothing.
+  /// The ring position up to which a read writes; 0 if it writes nothing there.
   [[nodiscard]] std::uint64_t reach_of(const Window& read) const {
     for (std::uint32_t i = read.first_source + read.source_count; i-- > read.first_source;) {
       if (ring_bytes(i) > 0)
@@ -132,7 +132,6 @@ class WeightRing {
 
 void choose_scratch_copies(const Catalog& catalog, const Layout& layout, const ScheduleLimits& limits,
                            Schedule& schedule) {
-  schedule.scratch_copy_of.assign(catalog.tensors.size(), no_scratch_copy);
   std::uint64_t scale_bytes = 0;
   std::uint64_t most_scale_bytes = 0;
   const std::uint64_t round_bytes = std::max(limits.scratch_slack_bytes, limits.window_bytes);
@@ -141,13 +140,14 @@ void choose_scratch_copies(const Catalog& catalog, const Layout& layout, const S
     const bool for_peaks = needs_peaks(rect) && !takes_row_peaks(rect, catalog.tensors[rect.source]);
     if (!for_peaks && rect.conversion != Conversion::dequantize) continue;
     const std::uint32_t index = for_peaks ? rect.source : rect.scale_source;
-    if (schedule.scratch_copy_of[index] == no_scratch_copy) {
+    std::uint32_t& copy = schedule.inputs[schedule.input_of(index)].scratch_copy;
+    if (copy == no_scratch_copy) {
       const SourceTensor& source = catalog.tensors[index];
       if (!for_peaks && scale_bytes > 0 && scale_bytes + source.bytes > round_bytes) {
         schedule.round_ends.push_back(rect.source);
         scale_bytes = 0;
       }
-      schedule.scratch_copy_of[index] = static_cast<std::uint32_t>(schedule.scratch_copies.size());
+      copy = static_cast<std::uint32_t>(schedule.scratch_copies.size());
       schedule.scratch_copies.push_back({scale_bytes, schedule.peaks_bytes, 0, for_peaks});
       if (for_peaks) {
         const auto cols = static_cast<std::uint32_t>(last_dimension(source.shape));
@@ -159,8 +159,7 @@ void choose_scratch_copies(const Catalog& catalog, const Layout& layout, const S
         most_scale_bytes = std::max(most_scale_bytes, scale_bytes);
       }
     }
-    schedule.scratch_copies[schedule.scratch_copy_of[index]].devices |=
-        1ULL << schedule.routes[rect.output].device;
+    schedule.scratch_copies[copy].devices |= 1ULL << schedule.routes[rect.output].device;
   }
   schedule.round_ends.push_back(static_cast<std::uint32_t>(catalog.tensors.size()));
   schedule.peaks_bytes = round_up(schedule.peaks_bytes, tensor_alignment);

@@ -5,7 +5,7 @@
 
 namespace fst {
 
-/// What a source takes of the ring of held weights.
+/// What a source takes of the ring in which weights wait for their peaks.
 inline std::uint64_t bytes_in_ring(const ScratchCopy* scratch_copy, const SourceTensor& source) {
   return scratch_copy != nullptr && scratch_copy->for_peaks ? round_up(source.bytes, tensor_alignment) : 0;
 }
@@ -19,12 +19,13 @@ inline std::uint64_t least_scratch_slack(const ScheduleLimits& limits) {
   return (2 * ring_bytes_per_window(limits)) + limits.scratch_window_bytes;
 }
 
-/// Decides which sources are held and on which devices, and gives peaks and scales their places.
+/// Decides which sources get a scratch copy and on which devices, and gives peaks and scales their places.
 void choose_scratch_copies(const Catalog& catalog, const Layout& layout, const ScheduleLimits& limits,
                            Schedule& schedule);
 
-/// Gives held weights places in a ring, adds the windows that quantise them, and makes each window wait for
-/// what it needs: a conversion for the whole weight, and a read for the conversion that frees its place.
+/// Gives the weights that need peaks places in a ring, adds the windows that quantise them, and makes each
+/// window wait for what it needs: a conversion for the whole weight, and a read for the conversion that frees
+/// its place.
 void add_quantizing_windows(const Catalog& catalog, const ScheduleLimits& limits, Schedule& schedule);
 
 }  // namespace fst

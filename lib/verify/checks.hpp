@@ -1,12 +1,15 @@
-// Turns a run's sums into errors, warnings and lines of the report.
+// Turns the ledger's audits into errors, a proof and diagnostics.
 #pragma once
 
 #include <span>
+#include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "fst/options.hpp"
+#include "fst/progress.hpp"
 #include "fst/report.hpp"
-#include "pipeline/pipeline.hpp"
+#include "pipeline/ledger.hpp"
 
 namespace fst {
 
@@ -15,27 +18,52 @@ struct Evidence {
   const Catalog& catalog;
   const Layout& layout;
   const Schedule& schedule;
-  const Loaded& loaded;
+  const Audit& audit;
   std::span<const Tensor> tensors;
-  const std::vector<std::shared_ptr<Device>>& devices;
+  const Devices& devices;
 };
 
-/// What the runs of one load have shown so far. An iterator makes a run for each batch.
-struct Arrivals {
-  std::vector<bool> stored_crc_seen;  ///< by source, which two batches may share
-  std::uint64_t stored_crcs_matched = 0;
-  std::uint64_t stored_crcs_unchecked = 0;
+/// What the runs of one load have shown. An iterator or a transfer makes a run for each batch, and each thing
+/// is still said once. Every check throws Error (integrity).
+class Checks {
+ public:
+  Checks(Verify verify, bool must_be_finite) : verify_(verify), must_be_finite_(must_be_finite) {}
+
+  /// --verify fast, and the checksums that --save stored.
+  void check_arrival(const Evidence& evidence);
+
+  /// What takes no part in the load's time: --verify full, --check-finite, and the search for odd values.
+  void check_values(const Evidence& evidence, const OnProgress& on_progress);
+
+  /// Sets the proof and the quantisation error, and adds the diagnostics.
+  void add_to(Report& report) const;
+
+ private:
+  /// The tensors that something is true of.
+  struct Examples {
+    std::vector<std::string> labels;
+    std::string first_name;
+
+    void add(std::string_view name, std::string label) {
+      if (labels.empty()) first_name = name;
+      labels.push_back(std::move(label));
+    }
+  };
+
+  void check_stored(const Evidence& evidence);
+  void look_at_tallies(const Evidence& evidence);
+
+  Verify verify_;
+  bool must_be_finite_;
+  bool has_run_ = false;
+  bool had_one_copy_ = false;
+  std::unordered_set<std::uint32_t> stored_crcs_matched_;  ///< sources, which two batches may share
+  std::unordered_set<std::uint32_t> stored_crcs_unchecked_;
+  Examples zeroed_;
+  Examples overflowed_;
+  std::uint64_t overflows_ = 0;
+  std::string worst_quantized_;
+  double worst_error_ = 0;
 };
-
-/// --verify fast, and checksums stored by --save. Adds the run to `so_far`, and states the whole in `report`.
-/// Throws Error (integrity).
-void check_arrival(const Evidence& evidence, Arrivals& so_far, Report& report);
-
-/// --verify full. Throws Error (integrity).
-void check_against_reference(const Evidence& evidence, Report& report, const OnProgress& on_progress);
-
-/// Zeroed tensors, overflows and quantisation error; with `must_be_finite`, throws Error (integrity) for NaNs
-/// and infinities.
-void check_values(const Evidence& evidence, bool must_be_finite, Report& report);
 
 }  // namespace fst

@@ -13,8 +13,10 @@ namespace fst {
 void append_blocks(const Layout& layout, std::uint32_t output, std::vector<Block>& blocks) {
   const Output& tensor = layout.outputs[output];
   if (tensor.bytes == 0) return;
-  const std::uint64_t size =
-      tensor.row_stride == 0 ? 4 * MiB : round_up(4 * MiB, whole_extent(tensor).row_bytes);
+  // What lies between the rows is downloaded with them, so it counts.
+  const std::uint64_t size = tensor.row_stride == 0
+                                 ? 4 * MiB
+                                 : divide_up(4 * MiB, tensor.row_stride) * whole_extent(tensor).row_bytes;
   for (std::uint64_t offset = 0; offset < tensor.bytes; offset += size) {
     blocks.push_back({output, offset, std::min(size, tensor.bytes - offset)});
   }

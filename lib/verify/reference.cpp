@@ -5,7 +5,6 @@
 #include <map>
 #include <mutex>
 
-#include "io/open_file.hpp"
 #include "ops/crc.hpp"
 #include "ops/numerics.hpp"
 #include "sys/fail.hpp"
@@ -34,25 +33,28 @@ void put_value(DType type, float value, std::byte* out) {
 /// Reads a source's elements, through a small buffer so that narrow rows don't cost a system call each.
 class SourceReader {
  public:
-  SourceReader(const Catalog& catalog, std::uint32_t index)
-      : source_(catalog.tensors[index]), file_(reopen(catalog.files[source_.file])) {}
+  SourceReader(const Catalog& catalog, std::uint32_t index, std::optional<DType> read_as = std::nullopt)
+      : source_(catalog.tensors[index]),
+        type_(read_as.value_or(source_.dtype)),
+        file_(catalog.source->reopen(catalog.files[source_.file])) {}
 
   std::span<const std::byte> elements(std::uint64_t first, std::uint64_t count) {
-    return bytes_at(bytes_of(source_.dtype, first), bytes_of(source_.dtype, count));
+    return bytes_at(bytes_of(type_, first), bytes_of(type_, count));
   }
 
   std::span<const std::byte> bytes_at(std::uint64_t begin, std::uint64_t bytes) {
     if (begin < start_ || begin + bytes > start_ + buffer_.size()) {
       start_ = begin;
       buffer_.resize(std::min(std::max(bytes, 64 * KiB), source_.bytes - begin));
-      file_.read(source_.offset + begin, buffer_);
+      file_->read(source_.offset + begin, buffer_);
     }
     return std::span(buffer_).subspan(begin - start_, bytes);
   }
 
  private:
   const SourceTensor& source_;
-  File file_;
+  DType type_;
+  std::unique_ptr<FileHandle> file_;
   std::uint64_t start_ = 0;
   std::vector<std::byte> buffer_;
 };
@@ -80,7 +82,7 @@ class Reference {
     if (bytes_of(output.dtype, rect.to + ((lines - 1) * rect.to_pitch) + line_length) <= offset) return;
 
     const SourceTensor& source = catalog_.tensors[rect.source];
-    SourceReader reader(catalog_, rect.source);
+    SourceReader reader(catalog_, rect.source, rect.read_as);
     const Scales scales = scales_for(rect);
     const std::uint64_t size = bits_of(output.dtype) / 8;
     const std::uint64_t col_step = rect.transposed ? rect.to_pitch : 1;
@@ -117,7 +119,7 @@ class Reference {
           scales ? first_scale_of(rect.grid, rect.source_cols, rect.row + r) : 0;
       for (std::uint64_t c = first; c < last; ++c) {
         const float scale = scales ? (*scales)[first_scale + ((rect.col + c) / rect.grid.block_cols)] : 1;
-        convert(rect.conversion, source.dtype, in, c - first, scale, output.dtype,
+        convert(rect.conversion, type_read(rect, source), in, c - first, scale, output.dtype,
                 out + ((c - first) * col_step * size));
       }
     }
@@ -127,6 +129,13 @@ class Reference {
                       float scale, DType to, std::byte* out) {
     switch (conversion) {
       case Conversion::none: std::memcpy(out, &in[bytes_of(from, i)], bytes_of(from, 1)); break;
+      case Conversion::general_cast: {
+        std::uint64_t code = 0;
+        std::memcpy(&code, &in[bytes_of(from, i)], bytes_of(from, 1));
+        code = cast_code(from, to, code);
+        std::memcpy(out, &code, bytes_of(to, 1));
+        break;
+      }
       // By value rather than by code, so that this checks the pipeline's short cut.
       case Conversion::to_fnuz: put_value(to, value_at(from, in, i) / 2, out); break;
       case Conversion::double_scale: put_value(to, value_at(from, in, i) * 2, out); break;
@@ -261,7 +270,7 @@ std::string describe(const Catalog& catalog, const Layout& layout, const Differe
     }
     if (rect.conversion == Conversion::make_scale) element = 0;
     return text + fmt::format(", from {} at offset {}", printable(catalog.files[source.file].path),
-                              source.offset + bytes_of(source.dtype, element) + byte_in_element);
+                              source.offset + bytes_of(type_read(rect, source), element) + byte_in_element);
   }
   return text;
 }

@@ -10,7 +10,6 @@
 
 #include "checkpoint/hub.hpp"
 #include "checkpoint/listing.hpp"
-#include "io/open_file.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
 #include "sys/numbers.hpp"
@@ -32,20 +31,20 @@ void require_openssl(bool succeeded) {
 }
 
 /// Meaningless if a stop was requested.
-std::string sha256_of(const SourceFile& source, std::atomic<std::uint64_t>& done_bytes,
+std::string sha256_of(const Source& storage, const SourceFile& source, std::atomic<std::uint64_t>& done_bytes,
                       const std::stop_token& stop) {
-  const File file = reopen(source);
+  const std::unique_ptr<FileHandle> file = storage.reopen(source);
   const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context(EVP_MD_CTX_new(), EVP_MD_CTX_free);
   require_openssl(context && EVP_DigestInit_ex(context.get(), EVP_sha256(), nullptr) == 1);
   const std::uint64_t size = source.identity.size;
   std::vector<std::byte> buffer(std::min(size, MiB));
   for (std::uint64_t offset = 0; offset < size && !stop.stop_requested(); offset += buffer.size()) {
     const auto piece = std::span(buffer).first(std::min<std::uint64_t>(buffer.size(), size - offset));
-    file.read(offset, piece);
+    file->read(offset, piece);
     require_openssl(EVP_DigestUpdate(context.get(), piece.data(), piece.size()) == 1);
     done_bytes += piece.size();
   }
-  reopen(source);  // in case it changed meanwhile
+  static_cast<void>(storage.reopen(source));  // in case it changed meanwhile
   std::array<unsigned char, 32> digest{};
   require_openssl(EVP_DigestFinal_ex(context.get(), digest.data(), nullptr) == 1);
   return fmt::format("{:02x}", fmt::join(digest, ""));
@@ -53,7 +52,7 @@ std::string sha256_of(const SourceFile& source, std::atomic<std::uint64_t>& done
 
 }  // namespace
 
-void check_sha256(const Catalog& catalog, Report& report, const OnProgress& on_progress) {
+void check_sha256(const Catalog& catalog, Diagnostics& diagnostics, const OnProgress& on_progress) {
   std::vector<FileToHash> jobs;
   std::vector<std::string> unrecorded;
   std::uint64_t total_bytes = 0;
@@ -66,9 +65,9 @@ void check_sha256(const Catalog& catalog, Report& report, const OnProgress& on_p
     }
   }
   if (!unrecorded.empty()) {
-    report.warnings.push_back(
-        fmt::format("no SHA-256 is recorded for {}, which --sha256 therefore cannot check: {}",
-                    format_count(unrecorded.size(), "file"), list_names(unrecorded)));
+    diagnostics.warn("sha256-unrecorded",
+                     fmt::format("no SHA-256 is recorded for {}, which --sha256 therefore cannot check: {}",
+                                 format_count(unrecorded.size(), "file"), list_names(unrecorded)));
   }
   if (jobs.empty()) return;
 
@@ -76,7 +75,7 @@ void check_sha256(const Catalog& catalog, Report& report, const OnProgress& on_p
   parallel_for(
       jobs.size(), std::min(usable_cpus(), 64U),
       [&](std::size_t i, const std::stop_token& stop) {
-        jobs[i].computed = sha256_of(*jobs[i].file, done_bytes, stop);
+        jobs[i].computed = sha256_of(*catalog.source, *jobs[i].file, done_bytes, stop);
       },
       [&] {
         if (on_progress) on_progress({"hashing", done_bytes, total_bytes});
@@ -92,7 +91,8 @@ void check_sha256(const Catalog& catalog, Report& report, const OnProgress& on_p
          "the SHA-256 of {} differs from the hub's:{}\nFetch again with `hf download --force-download`.",
          format_count(mismatches.size(), "file"), list_lines(mismatches));
   }
-  report.checks.push_back(fmt::format("SHA-256 of {} equal to the hub's", format_count(jobs.size(), "file")));
+  diagnostics.check("sha256",
+                    fmt::format("SHA-256 of {} equal to the hub's", format_count(jobs.size(), "file")));
 }
 
 }  // namespace fst

@@ -2,12 +2,11 @@
 
 #include "checkpoint/catalog.hpp"
 #include "fst/progress.hpp"
-#include "fst/report.hpp"
 
 namespace fst {
 
 /// Compares each file with the SHA-256 that the hub's cache or download metadata records. Throws Error
-/// (integrity) on a mismatch; adds to the report what held, and which files have no recorded hash.
-void check_sha256(const Catalog& catalog, Report& report, const OnProgress& on_progress);
+/// (integrity) on a mismatch; adds to `diagnostics` what held, and which files have no recorded hash.
+void check_sha256(const Catalog& catalog, Diagnostics& diagnostics, const OnProgress& on_progress);
 
 }  // namespace fst

@@ -1,8 +1,6 @@
 // The device named by FST_TEST_DEVICE, and buffers on it.
 #pragma once
 
-#include <cstdio>
-#include <cstdlib>
 #include <random>
 #include <vector>
 
@@ -21,8 +19,7 @@ class Rig {
       device_ =
           open_devices(choose_devices(environment("FST_TEST_DEVICE").value_or("cpu"), false).devices).front();
     } catch (const Error& error) {
-      std::fprintf(stderr, "SKIPPED: %s\n", error.what());
-      std::_Exit(77);
+      skip_all(error.what());
     }
     queue = device_->make_queue();
   }

@@ -46,12 +46,12 @@ void cuFileHandleDeregister(void* handle) { delete static_cast<int*>(handle); }
 Status cuFileBufRegister(const void*, std::size_t, int) { return {}; }
 Status cuFileBufDeregister(const void*) { return {}; }
 
-ssize_t cuFileRead(void* handle, void* buffer, std::size_t bytes, off_t offset, off_t) {
+ssize_t cuFileRead(void* handle, void* buffer, std::size_t bytes, off_t offset, off_t buffer_offset) {
   const std::size_t rounded = (bytes + 4095) / 4096 * 4096;  // the descriptor may be a direct one
   void* bounce = std::aligned_alloc(4096, rounded);
   ssize_t got = pread(*static_cast<int*>(handle), bounce, rounded, offset);
   if (got > static_cast<ssize_t>(bytes)) got = static_cast<ssize_t>(bytes);
-  if (got > 0) std::memcpy(buffer, bounce, got);
+  if (got > 0) std::memcpy(static_cast<char*>(buffer) + buffer_offset, bounce, got);
   std::free(bounce);
   return got;
 }

@@ -7,6 +7,8 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <map>
+#include <mutex>
 #include <random>
 
 #include "backends/host/host_backend.hpp"
@@ -37,7 +39,30 @@ class SimulatedGpu final : public Device {
     constexpr std::align_val_t alignment{256};
     auto* memory = static_cast<std::byte*>(operator new(bytes, alignment));
     std::memset(memory, 0xa5, bytes);
-    return {memory, [](std::byte* address) { operator delete(address, alignment); }};
+    const std::lock_guard lock(allocated_->mutex);
+    allocated_->ends[memory] = memory + bytes;
+    return {memory, [allocated = allocated_](std::byte* address) {
+              const std::lock_guard freeing(allocated->mutex);
+              allocated->ends.erase(address);
+              operator delete(address, alignment);
+            }};
+  }
+
+  [[nodiscard]] std::optional<std::size_t> find_foreign(
+      std::span<std::byte* const> addresses) const override {
+    const std::lock_guard lock(allocated_->mutex);
+    for (std::size_t i = 0; i < addresses.size(); ++i) {
+      const auto next = allocated_->ends.upper_bound(addresses[i]);
+      if (next == allocated_->ends.begin() || std::prev(next)->second <= addresses[i]) return i;
+    }
+    return std::nullopt;
+  }
+
+  /// A simulated stream is a Queue of this device, whose work is put off like any other's.
+  Fence mark(GpuStream stream) override {
+    return [stream] {
+      if (stream != nullptr) static_cast<Queue*>(stream)->finish();
+    };
   }
 
   std::shared_ptr<void> pin(std::span<std::byte> /*host*/) override { return nullptr; }
@@ -96,6 +121,13 @@ class SimulatedGpu final : public Device {
     std::size_t queued_ = 0;
   };
 
+  /// The memory may outlive the device.
+  struct Allocated {
+    std::mutex mutex;
+    std::map<const std::byte*, const std::byte*> ends;
+  };
+
+  std::shared_ptr<Allocated> allocated_ = std::make_shared<Allocated>();
   DeviceInfo info_;
   DeviceFaults faults_;
   std::atomic<unsigned> queues_ = 0;

@@ -39,10 +39,10 @@ TEST_CASE("hashing stops when progress throws") {
     if (progress.stage == "hashing" && progress.total_bytes > GiB)
       throw Error(Failure::too_slow, "cancelled");
   };
-  Report report;
+  Diagnostics diagnostics;
   const Catalog catalog = open_catalog({folder.root}, {});
-  CHECK(message_of(Failure::too_slow, [&] { check_sha256(catalog, report, cancel); }) == "cancelled");
-  CHECK(report.checks.empty());
+  CHECK(message_of(Failure::too_slow, [&] { check_sha256(catalog, diagnostics, cancel); }) == "cancelled");
+  CHECK(diagnostics.empty());
 }
 
 TEST_CASE("a checkpoint opened for one saved rank plans no other") {

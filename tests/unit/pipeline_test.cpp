@@ -2,11 +2,16 @@
 #include <cerrno>
 #include <thread>
 
-#include "api/state.hpp"
 #include "checkpoint/header.hpp"
+#include "fst/fst.hpp"
+#include "io/local_fetcher.hpp"
+#include "ops/crc.hpp"
+#include "pipeline/pipeline.hpp"
+#include "plan/views.hpp"
 #include "simulation/simulated_gpu.hpp"
 #include "support/catch.hpp"
 #include "support/temporary_folder.hpp"
+#include "sys/copy.hpp"
 #include "sys/fail.hpp"
 #include "sys/parallel.hpp"
 #include "verify/checks.hpp"
@@ -24,11 +29,11 @@ struct ReadFaults {
 };
 
 /// Completes reads in any order, late, short or interrupted, and scribbles on a buffer as soon as it has it.
-class UnrulyReader final : public Reader {
+class UnrulyQueue final : public BlockQueue {
  public:
-  explicit UnrulyReader(ReadFaults& faults) : faults_(faults), random_(faults.seed) {}
+  explicit UnrulyQueue(ReadFaults& faults) : faults_(faults), random_(faults.seed) {}
 
-  void submit(const Read& read) override {
+  void submit(const BlockRead& read) override {
     std::ranges::fill(read.into, std::byte{0xee});
     waiting_.push_back(read);
     ++faults_.submitted;
@@ -36,7 +41,7 @@ class UnrulyReader final : public Reader {
 
   Completion reap() override {
     std::swap(waiting_[random_() % waiting_.size()], waiting_.back());
-    const Read read = waiting_.back();
+    const BlockRead read = waiting_.back();
     waiting_.pop_back();
     const long number = ++faults_.reads;
     if (number == faults_.failed_read) return {read.tag, -EIO};
@@ -55,7 +60,7 @@ class UnrulyReader final : public Reader {
  private:
   ReadFaults& faults_;
   std::minstd_rand random_;
-  std::vector<Read> waiting_;
+  std::vector<BlockRead> waiting_;
 };
 
 /// A small Llama with one FP8 weight, at an odd offset in a temporary file.
@@ -64,68 +69,124 @@ class Trial {
   Trial(unsigned seed, const std::vector<std::pair<const char*, const char*>>& options, unsigned devices = 1)
       : random_(seed), device_count_(devices) {
     reads.seed = faults.seed = seed;
-    for (const auto& [name, value] : options) plan_->options.set(name, value);
+    for (const auto& [name, value] : options) options_.set(name, value);
     write_checkpoint();
-    plan_->checkpoint = checkpoint_;
     const Json config = parse_json(
         R"({"model_type": "llama", "hidden_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2})",
         "config", Failure::usage);
-    plan_->layout = make_layout(checkpoint_->catalog, config, {}, plan_->options);
+    layout_ = make_layout(catalog_, config, {}, options_);
     const ScheduleLimits limits{4096 * (1 + (random_() % 6)), 4096 * (1 + (random_() % 12)),
                                 20'000 * (random_() % 4)};
-    plan_->schedule = make_schedule(checkpoint_->catalog, plan_->layout, devices, limits);
-    plan_->settings = {.threads = static_cast<unsigned>(1 + (random_() % 4)),
-                       .depth = static_cast<unsigned>(1 + (random_() % 4)),
-                       .slots = static_cast<unsigned>(1 + (random_() % 6)),
-                       .chunk_bytes = 4096 * (1 + (random_() % 2)),
-                       .direct = seed % 2 == 0 ? Direct::off : Direct::on,
-                       .stream = plan_->options.stream,
-                       .make_reader = [this](unsigned) { return std::make_unique<UnrulyReader>(reads); }};
+    schedule_ = make_schedule(catalog_, layout_, devices, limits);
+    settings_ = {.path = Path::bus,
+                 .threads = static_cast<unsigned>(1 + (random_() % 4)),
+                 .depth = static_cast<unsigned>(1 + (random_() % 4)),
+                 .slots = static_cast<unsigned>(1 + (random_() % 6)),
+                 .chunk_bytes = 4096 * (1 + (random_() % 2))};
+    engine_ = {.direct = seed % 2 == 1 && direct_works_ ? Direct::on : Direct::off,
+               .make_queue = [this](unsigned) { return std::make_unique<UnrulyQueue>(reads); }};
   }
   Trial(const Trial&) = delete;
 
   Report run(Verify verify) {
-    std::vector<std::shared_ptr<Device>> devices;
-    for (unsigned i = 0; i < device_count_; ++i) {
-      plan_->devices.push_back({.id = {DeviceKind::cuda, static_cast<int>(i)}});
-      devices.push_back(std::make_shared<SimulatedGpu>(plan_->devices.back(), faults));
+    return run(verify,
+               *(options_.stream ? make_passing_destination(nullptr)
+                                 : make_arena_destination(layout_, device_count_)),
+               open_devices());
+  }
+
+  /// Copies the first weight's left half as it is, and its right half transposed and widened, into one buffer
+  /// whose other bytes it gives.
+  std::vector<std::byte> run_copies() {
+    const Devices devices = open_devices();
+    constexpr std::uint64_t size = 40'000;
+    const auto memory = devices.front()->allocate(size);
+    std::vector<PlacedRect> rects;
+    split_copy(catalog_, 0,
+               {.data = memory.get(), .shape = {{100, 48}}, .strides = {64, 1}, .source_strides = {96, 1}},
+               rects);
+    split_copy(catalog_, 0,
+               {.data = memory.get() + 12'800,
+                .dtype = DType::f32,
+                .shape = {{100, 48}},
+                .strides = {1, 128},
+                .source_offset = 48,
+                .source_strides = {96, 1}},
+               rects);
+    layout_ = layout_of_copies(catalog_, 0, rects);
+    schedule_ = make_schedule(catalog_, layout_, 1, schedule_.limits);
+    std::vector<Buffer> buffers;
+    buffers.reserve(rects.size());
+    for (const PlacedRect& placed : rects)
+      buffers.push_back(
+          {reinterpret_cast<std::byte*>(placed.memory.offset), placed.memory.end() - placed.memory.offset});
+    run(Verify::full, *make_caller_destination(buffers, {}), devices);
+
+    std::vector<std::byte> bytes(size);
+    devices.front()->make_queue()->download(bytes.data(), memory.get(), size);
+    std::vector<std::byte> others;
+    for (std::uint64_t at = 0; at < size; ++at) {
+      const bool written =
+          at < 12'800 ? at % 128 < 96 : at < 12'800 + (48 * 512) && (at - 12'800) % 512 < 400;
+      if (!written) others.push_back(bytes[at]);
     }
-    if (!direct_works_) plan_->settings.direct = Direct::off;
-    const Loaded loaded =
-        Pipeline(plan_->catalog(), devices, plan_->settings).run(plan_->layout, plan_->schedule, nullptr, {});
-    const auto tensors = detail::make_tensors(plan_, plan_->layout, plan_->schedule, &loaded);
-    const Evidence evidence{plan_->catalog(), plan_->layout, plan_->schedule, loaded, tensors, devices};
-    Report report{.bytes_sent = loaded.bytes_sent};
-    for (const Tensor& tensor : tensors) report.bytes_loaded += tensor.bytes;
-    Arrivals arrivals;
-    check_arrival(evidence, arrivals, report);
-    if (verify == Verify::full) check_against_reference(evidence, report, {});
-    return report;
+    return others;
   }
 
+  /// Many threads copy into the cache, and few past it.
   void copy_from_mapping(bool past_cache) {
-    plan_->settings.direct = Direct::off;
-    plan_->settings.mapping = Mapping::always;
-    plan_->settings.copies_past_cache = past_cache;
+    engine_.io = Io::mmap;
+    engine_.direct = Direct::off;
+    if (!past_cache) settings_.threads = most_threads_past_cache + 1;
   }
 
-  void read_one_step_at_a_time() {
-    PipelineSettings& settings = plan_->settings;
-    settings.threads = settings.depth = 1;
-    settings.slots = 2;
-    settings.chunk_bytes = MiB;
+  void read_one_window_at_a_time() {
+    settings_.threads = settings_.depth = 1;
+    settings_.slots = 2;
+    settings_.chunk_bytes = MiB;
     reads.whole_reads = true;
   }
 
-  [[nodiscard]] bool reads_directly() const { return plan_->settings.direct == Direct::on; }
-  [[nodiscard]] const Schedule& schedule() const { return plan_->schedule; }
+  [[nodiscard]] bool reads_directly() const { return engine_.direct == Direct::on; }
+  [[nodiscard]] const Schedule& schedule() const { return schedule_; }
 
   ReadFaults reads;
   DeviceFaults faults;
 
  private:
+  Devices open_devices() {
+    Devices devices;
+    for (unsigned i = 0; i < device_count_; ++i)
+      devices.push_back(
+          std::make_shared<SimulatedGpu>(DeviceInfo{.id = {DeviceKind::cuda, static_cast<int>(i)}}, faults));
+    return devices;
+  }
+
+  Report run(Verify verify, Destination& destination, const Devices& devices) {
+    const auto fetcher = make_local_fetcher(std::make_unique<FileTable>(catalog_.files), engine_);
+    const RunResult result =
+        Pipeline(catalog_, *fetcher, devices).run(layout_, schedule_, settings_, destination, {});
+    Report report{.bytes_sent = result.bytes_uploaded};
+    std::vector<Tensor> tensors;
+    for (std::uint32_t i = 0; i < layout_.outputs.size(); ++i) {
+      const std::uint64_t bytes = layout_.outputs[i].bytes;
+      tensors.push_back({.device = devices[schedule_.routes[i].device]->info().id,
+                         .data = {std::shared_ptr<void>(),
+                                  destination.keeps_outputs() ? destination.address_of(i) : nullptr},
+                         .bytes = bytes,
+                         .crc32 = crc_finish(result.audit.tallies[i].crc, bytes)});
+      report.bytes_loaded += bytes;
+    }
+    const Evidence evidence{catalog_, layout_, schedule_, result.audit, tensors, devices};
+    Checks checks(verify, false);
+    checks.check_arrival(evidence);
+    checks.check_values(evidence, {});
+    checks.add_to(report);
+    return report;
+  }
+
   void write_checkpoint() {
-    Catalog& catalog = checkpoint_->catalog;
+    Catalog& catalog = catalog_;
     std::uint64_t end = 4001;
     const auto add = [&](const std::string& name, std::vector<std::uint64_t> shape,
                          DType dtype = DType::bf16) {
@@ -141,9 +202,8 @@ class Trial {
       for (const char* name : {"self_attn.k_proj", "self_attn.v_proj"})
         add(layer + name + ".weight", {48, 96});
       for (const char* name : {"mlp.gate_proj", "mlp.up_proj"}) add(layer + name + ".weight", {512, 96});
-      add(layer + "mlp.down_proj.weight", {96, 512},
-          plan_->options.dequantize ? DType::f8_e4m3 : DType::bf16);
-      if (plan_->options.dequantize) add(layer + "mlp.down_proj.weight_scale", {96, 64}, DType::f32);
+      add(layer + "mlp.down_proj.weight", {96, 512}, options_.dequantize ? DType::f8_e4m3 : DType::bf16);
+      if (options_.dequantize) add(layer + "mlp.down_proj.weight_scale", {96, 64}, DType::f32);
     }
     std::vector<std::uint64_t> words(divide_up(end, 8));
     for (std::uint64_t& word : words) word = random_() & 0xbfbf'bfbf'bfbf'bfbf;
@@ -158,8 +218,12 @@ class Trial {
   bool direct_works_ = false;
   TemporaryFolder folder_;
   std::string path_ = folder_.root / "fst-trial.safetensors";
-  std::shared_ptr<detail::CheckpointState> checkpoint_ = std::make_shared<detail::CheckpointState>();
-  std::shared_ptr<detail::PlanState> plan_ = std::make_shared<detail::PlanState>();
+  Options options_;
+  Catalog catalog_;
+  Layout layout_;
+  Schedule schedule_;
+  PipelineSettings settings_;
+  LocalEngine engine_;
 };
 
 using Choice = std::vector<std::pair<const char*, const char*>>;
@@ -187,9 +251,22 @@ TEST_CASE("no slot or scratch memory is reused early, whatever the order and len
   }
 }
 
+TEST_CASE("copies into a caller's memory leave the bytes between their rows alone") {
+  for (unsigned seed = 0; seed < 6; ++seed) {
+    const std::vector<std::byte> others = Trial(seed, {}).run_copies();
+    CHECK(std::ranges::count(others, std::byte{0xa5}) == 40'000 - (100 * 48 * 6));
+  }
+}
+
+TEST_CASE("a bit flipped on the way into a caller's memory fails verification") {
+  Trial trial(GENERATE(0, 1, 2), {});
+  trial.faults.flipped_upload = 1;
+  CHECK(contains(message_of(Failure::integrity, [&] { trial.run_copies(); }), "embed_tokens"));
+}
+
 TEST_CASE("the disk gets its next read before the last one is dealt with, and the page cache after") {
   Trial trial(GENERATE(0, 1), {});
-  trial.read_one_step_at_a_time();
+  trial.read_one_window_at_a_time();
   trial.faults.failed_upload = 1;
   message_of(Failure::system, [&] { trial.run(Verify::fast); });
   CHECK(trial.reads.submitted == (trial.reads_directly() ? 2 : 1));

@@ -25,8 +25,8 @@ namespace detail {
 struct CheckpointState;
 struct PlanState;
 struct ModelState;
-class ReadAhead;
-class TransferState;
+struct StreamState;
+struct TransferState;
 }  // namespace detail
 
 /// The parsed headers of a checkpoint. Cheap to copy; holds no file open.
@@ -112,8 +112,8 @@ class TensorStream {
 
  private:
   friend class Plan;
-  explicit TensorStream(std::shared_ptr<detail::ReadAhead> state) : state_(std::move(state)) {}
-  std::shared_ptr<detail::ReadAhead> state_;
+  explicit TensorStream(std::shared_ptr<detail::StreamState> state) : state_(std::move(state)) {}
+  std::shared_ptr<detail::StreamState> state_;
 };
 
 /// Which bytes go where. Making one reads no tensor data and allocates no device memory.

@@ -2,16 +2,16 @@
 
 #include <cerrno>
 
-#include "io/reader.hpp"
+#include "io/block_queue.hpp"
 #include "sys/fail.hpp"
 
 namespace fst {
 namespace {
 
 /// Buffers are not registered: that counts against memlock, and gains nothing on huge pages.
-class UringReader final : public Reader {
+class UringQueue final : public BlockQueue {
  public:
-  explicit UringReader(unsigned depth) {
+  explicit UringQueue(unsigned depth) {
     const int error = -io_uring_queue_init(depth, &ring_, 0);
     if (error == 0) return;
     fail(Failure::unavailable, "io_uring is not available: {}{}", errno_text(error),
@@ -19,15 +19,15 @@ class UringReader final : public Reader {
              ? " (a seccomp profile such as Docker's, or kernel.io_uring_disabled, forbids it)"
              : " (each thread needs a ring, which takes a descriptor and memory: lower --threads)");
   }
-  UringReader(const UringReader&) = delete;
+  UringQueue(const UringQueue&) = delete;
 
-  ~UringReader() override {
+  ~UringQueue() override {
     io_uring_cqe* entry = nullptr;
     for (; in_flight_ > 0 && wait(entry) == 0; --in_flight_) io_uring_cqe_seen(&ring_, entry);
     io_uring_queue_exit(&ring_);
   }
 
-  void submit(const Read& read) override {
+  void submit(const BlockRead& read) override {
     // The ring would hand such a read to a kernel thread, and its bytes to another core's cache.
     if (read.descriptor == read.file->file().descriptor() && !read.file->reads_without_waiting()) {
       plain_->submit(read);
@@ -86,17 +86,17 @@ class UringReader final : public Reader {
 
   io_uring ring_{};
   unsigned in_flight_ = 0;
-  std::unique_ptr<Reader> plain_ = make_reader(Io::pread, 1);
+  std::unique_ptr<BlockQueue> plain_ = make_block_queue(Io::pread, 1);
   unsigned plain_reads_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Reader> make_uring_reader(unsigned depth) { return std::make_unique<UringReader>(depth); }
+std::unique_ptr<BlockQueue> make_uring_queue(unsigned depth) { return std::make_unique<UringQueue>(depth); }
 
 std::string why_no_uring() {
   try {
-    UringReader(1).try_out();
+    UringQueue(1).try_out();
     return {};
   } catch (const Error& error) {
     return error.what();

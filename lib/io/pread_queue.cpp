@@ -3,18 +3,18 @@
 #include <cerrno>
 #include <deque>
 
-#include "io/reader.hpp"
+#include "io/block_queue.hpp"
 
 namespace fst {
 namespace {
 
 /// Does each read when it is reaped.
-class PreadReader final : public Reader {
+class PreadQueue final : public BlockQueue {
  public:
-  void submit(const Read& read) override { waiting_.push_back(read); }
+  void submit(const BlockRead& read) override { waiting_.push_back(read); }
 
   Completion reap() override {
-    const Read read = waiting_.front();
+    const BlockRead read = waiting_.front();
     waiting_.pop_front();
     const ssize_t got =
         pread(read.descriptor, read.into.data(), read.into.size(), static_cast<off_t>(read.offset));
@@ -24,13 +24,13 @@ class PreadReader final : public Reader {
   [[nodiscard]] bool is_asynchronous() const override { return false; }
 
  private:
-  std::deque<Read> waiting_;
+  std::deque<BlockRead> waiting_;
 };
 
 }  // namespace
 
-std::unique_ptr<Reader> make_reader(Io io, unsigned depth) {
-  return io == Io::uring ? make_uring_reader(depth) : std::make_unique<PreadReader>();
+std::unique_ptr<BlockQueue> make_block_queue(Io io, unsigned depth) {
+  return io == Io::uring ? make_uring_queue(depth) : std::make_unique<PreadQueue>();
 }
 
 }  // namespace fst

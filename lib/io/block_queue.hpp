@@ -1,4 +1,5 @@
-// An I/O engine: submit reads, reap them. It knows no tensors.
+// System calls that read from descriptors: io_uring or pread. What to do after a short or failed read is left
+// to LocalReader.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +13,7 @@
 
 namespace fst {
 
-struct Read {
+struct BlockRead {
   const OpenFile* file = nullptr;
   int descriptor = -1;  ///< the file's buffered or direct one
   std::uint64_t offset = 0;
@@ -26,11 +27,11 @@ struct Completion {
 };
 
 /// One thread's reads. Destroying it waits for those in flight, since a disk read can't be cancelled.
-class Reader {
+class BlockQueue {
  public:
-  virtual ~Reader() = default;
+  virtual ~BlockQueue() = default;
 
-  virtual void submit(const Read& read) = 0;
+  virtual void submit(const BlockRead& read) = 0;
 
   /// Waits for any one of the submitted reads.
   virtual Completion reap() = 0;
@@ -40,8 +41,8 @@ class Reader {
 };
 
 /// For Io::uring or pread, and at most `depth` reads at once.
-std::unique_ptr<Reader> make_reader(Io io, unsigned depth);
-std::unique_ptr<Reader> make_uring_reader(unsigned depth);
+std::unique_ptr<BlockQueue> make_block_queue(Io io, unsigned depth);
+std::unique_ptr<BlockQueue> make_uring_queue(unsigned depth);
 
 /// Why io_uring can't be used here; empty if it can.
 std::string why_no_uring();

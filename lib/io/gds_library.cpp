@@ -1,7 +1,8 @@
-#include "io/gds.hpp"
+#include "io/gds_library.hpp"
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdlib>
@@ -83,9 +84,9 @@ SharedLibrary load_gds_library(const GdsNames& names) {
        reason);
 }
 
-class GdsLibrary final : public DeviceReader {
+class LoadedGds final : public GdsLibrary {
  public:
-  explicit GdsLibrary(const GdsNames& names) : names_(names), library_(load_gds_library(names)) {
+  explicit LoadedGds(const GdsNames& names) : names_(names), library_(load_gds_library(names)) {
     check(function<GdsStatus()>("DriverOpen")(), "cannot start");
     GdsProperties properties{};
     const bool told = function<GdsStatus(GdsProperties*)>("DriverGetProperties")(&properties).error == 0;
@@ -123,8 +124,9 @@ class GdsLibrary final : public DeviceReader {
             }};
   }
 
-  std::int64_t read(void* handle, std::uint64_t offset, std::span<std::byte> buffer) override {
-    const ssize_t got = read_(handle, buffer.data(), buffer.size(), static_cast<off_t>(offset), 0);
+  std::int64_t read(void* handle, Range range, std::byte* buffer, std::uint64_t buffer_offset) override {
+    const ssize_t got = read_(handle, buffer, range.size(), static_cast<off_t>(range.begin),
+                              static_cast<off_t>(buffer_offset));
     if (got < -1) check({static_cast<int>(-got), 0}, "cannot read", Failure::system);
     return got == -1 ? -(errno != 0 ? errno : EIO) : got;
   }
@@ -161,20 +163,25 @@ class GdsLibrary final : public DeviceReader {
   std::map<int, Registration> files_;
 };
 
-}  // namespace
-
-DeviceReader& open_gds(DeviceKind kind) {
-  static std::mutex mutex;
-  static std::array<GdsLibrary*, gds_vendors.size()> opened{};  // never closed, like the libraries
-  for (std::size_t i = 0; i < gds_vendors.size(); ++i) {
-    if (gds_vendors[i].kind != kind) continue;
-    const std::lock_guard lock(mutex);
-    if (opened[i] == nullptr) opened[i] = new GdsLibrary(gds_vendors[i]);
-    return *opened[i];
-  }
+std::size_t gds_vendor_of(DeviceKind kind) {
+  const auto* names = std::ranges::find(gds_vendors, kind, &GdsNames::kind);
+  if (names != gds_vendors.end()) return names - gds_vendors.begin();
   fail(Failure::unavailable,
        "GPUDirect Storage reads into NVIDIA GPUs, and the device is {}. Use --device cuda, or --io auto.",
        name_of(kind));
+}
+
+}  // namespace
+
+void require_gds(DeviceKind kind) { load_gds_library(gds_vendors[gds_vendor_of(kind)]); }
+
+GdsLibrary& open_gds(DeviceKind kind) {
+  static std::mutex mutex;
+  static std::array<LoadedGds*, gds_vendors.size()> opened{};  // never closed, like the libraries
+  const std::size_t vendor = gds_vendor_of(kind);
+  const std::lock_guard lock(mutex);
+  if (opened[vendor] == nullptr) opened[vendor] = new LoadedGds(gds_vendors[vendor]);
+  return *opened[vendor];
 }
 
 bool gds_driver_is_loaded() { return access("/proc/driver/nvidia-fs", F_OK) == 0; }

@@ -1,0 +1,57 @@
+#include <ranges>
+#include <unordered_set>
+
+#include "api/state.hpp"
+#include "sys/stopwatch.hpp"
+
+namespace fst {
+
+Checkpoint::Checkpoint(const std::vector<std::string>& paths, const Options& options) {
+  const Stopwatch clock;
+  auto catalog = std::make_shared<const Catalog>(open_catalog(paths, options));
+  state_ = std::make_shared<detail::CheckpointState>(std::move(catalog), clock.seconds());
+}
+
+std::vector<std::string> Checkpoint::files() const {
+  std::vector<std::string> paths;
+  paths.reserve(state_->catalog->files.size());
+  for (const SourceFile& file : state_->catalog->files) paths.push_back(file.path);
+  return paths;
+}
+
+std::vector<StoredTensor> Checkpoint::tensors() const {
+  const Catalog& catalog = *state_->catalog;
+  std::vector<StoredTensor> tensors;
+  tensors.reserve(catalog.tensors.size());
+  for (const SourceTensor& tensor : catalog.tensors) {
+    tensors.push_back({tensor.name, tensor.dtype, tensor.shape, tensor.rank, catalog.files[tensor.file].path,
+                       tensor.offset, tensor.bytes});
+  }
+  return tensors;
+}
+
+std::optional<std::vector<std::pair<std::string, std::string>>> Checkpoint::metadata() const {
+  std::optional<std::vector<std::pair<std::string, std::string>>> merged;
+  std::unordered_set<std::string_view> seen;
+  for (const auto& entries : state_->catalog->metadata) {
+    if (!entries) continue;
+    if (!merged) merged.emplace();
+    // Backwards, since of a name that one file repeats, the last counts.
+    const std::size_t before = merged->size();
+    for (const auto& [name, value] : std::views::reverse(*entries)) {
+      if (seen.insert(name).second) merged->emplace_back(name, value);
+    }
+    std::reverse(merged->begin() + static_cast<std::ptrdiff_t>(before), merged->end());
+  }
+  return merged;
+}
+
+Report Checkpoint::read_into(std::span<const Copy> copies, const Options& options, GpuStream stream,
+                             const OnProgress& on_progress) const {
+  Transfer transfer(*this, options);
+  transfer.add(copies, stream);
+  transfer.wait(on_progress);
+  return transfer.report();
+}
+
+}  // namespace fst

@@ -1,0 +1,75 @@
+#include "load/planning.hpp"
+
+#include "load/tuning.hpp"
+#include "sys/stopwatch.hpp"
+#include "sys/text.hpp"
+
+namespace fst {
+namespace {
+
+constexpr std::uint64_t rules_file_limit = MiB;
+
+QuantizationReport summarize_quantization(const Catalog& catalog, const Layout& layout) {
+  QuantizationReport summary{.tensors = layout.quantized_weights};
+  for (const Output& output : layout.outputs) {
+    for (const CopyRect& rect : layout.rects_of(output)) {
+      const auto elements = static_cast<std::int64_t>(rect.rows * rect.cols);
+      if (rect.conversion == Conversion::make_scale)
+        summary.bytes_saved -= elements * std::int64_t{sizeof(float)};
+      if (rect.conversion != Conversion::quantize) continue;
+      summary.bytes_saved += elements * ((bits_of(catalog.tensors[rect.source].dtype) / 8) - 1);
+    }
+  }
+  return summary;
+}
+
+Report describe_outputs(const LoadPlan& plan) {
+  const Layout& layout = plan.layout;
+  Report report = start_report(plan.setup, layout);
+  for (std::size_t i = 0; i < layout.outputs.size(); ++i) {
+    RankReport& rank = report.ranks[plan.schedule.routes[i].rank_index];
+    ++rank.tensors;
+    rank.bytes_loaded += layout.outputs[i].bytes;
+    rank.memory_bytes += report.streamed ? 0 : bytes_in_arena(layout.outputs[i]);
+  }
+  if (layout.quantized_to) report.quantization = summarize_quantization(*plan.setup.catalog, layout);
+  return report;
+}
+
+}  // namespace
+
+LoadPlan make_plan(std::shared_ptr<const Catalog> checkpoint, const Options& wishes, double seconds_so_far) {
+  const Stopwatch clock;
+  LoadPlan plan{set_up_load(std::move(checkpoint), wishes)};
+  const Catalog& catalog = *plan.setup.catalog;
+  const Options& options = plan.setup.options;
+  const Json config = layout_needs_config(catalog, options) ? read_model_config(catalog) : Json{};
+  const Json rules =
+      options.rules.empty() ? Json{} : read_json_file(options.rules, rules_file_limit, Failure::usage);
+  plan.layout = make_layout(catalog, config, rules, options);
+  plan.setup.log.debug(
+      "the layout has {} for {}, made of {}", format_count(plan.layout.outputs.size(), "tensor"),
+      format_count(plan.layout.ranks.size(), "rank"), format_count(plan.layout.rects.size(), "rectangle"));
+
+  // The load chooses again, since the page cache may have changed by then, and it does the logging.
+  FetchRequest request = fetch_request(plan.setup);
+  request.log = Log();
+  const auto fetcher = catalog.source->make_fetcher(catalog.files, request);
+  const Tuning tuning = Tuner(plan.setup).tune(plan.layout, fetcher->probe());
+  plan.schedule = make_schedule(catalog, plan.layout, plan.setup.devices.size(), tuning.limits);
+
+  plan.report = describe_outputs(plan);
+  plan.report.total_seconds = seconds_so_far + clock.seconds();
+  plan.report.plan_seconds = plan.report.total_seconds - plan.report.setup_seconds;
+
+  Report& dry_run = plan.dry_run = plan.report;
+  dry_run.dry_run = true;
+  dry_run.bytes_read = plan.schedule.bytes_to_read;
+  for (const RankReport& rank : dry_run.ranks) dry_run.bytes_loaded += rank.bytes_loaded;
+  const DestinationTraits destination{!options.stream, options.stream && !options.save.empty()};
+  describe_run(tuning, RunSizes(plan.layout, plan.schedule, tuning.settings, destination), dry_run);
+  add_all(dry_run, fetcher->diagnostics());
+  return plan;
+}
+
+}  // namespace fst

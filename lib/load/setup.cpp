@@ -1,0 +1,133 @@
+#include "load/setup.hpp"
+
+#include <algorithm>
+
+#include "devices/devices.hpp"
+#include "schedule/schedule.hpp"
+#include "sys/fail.hpp"
+#include "sys/machine.hpp"
+#include "sys/stopwatch.hpp"
+#include "sys/text.hpp"
+
+namespace fst {
+namespace {
+
+/// A member that was assigned gets the limits and the rounding of one that was set from text.
+Options checked(Options options) {
+  const auto set_again = [&](std::string_view name, std::uint64_t number) {
+    if (number != 0) options.set(name, std::to_string(number));
+  };
+  set_again("threads", options.threads);
+  set_again("chunk-size", options.chunk_size);
+  set_again("queue-depth", options.queue_depth);
+  set_again("tp", options.tp);
+  if (options.dtype) options.set("dtype", name_of(*options.dtype));
+  if (options.quantize) options.set("quantize", name_of(*options.quantize));
+  if (options.verify == Verify::off && (!options.check.empty() || !options.write_manifest.empty())) {
+    fail(Failure::usage, "A manifest is made of checksums: drop --verify off.");
+  }
+  return options;
+}
+
+/// Settles which ranks this process loads, and on which devices.
+void place_ranks(LoadSetup& setup) {
+  Options& options = setup.options;
+  const auto launcher = find_launcher();
+  const unsigned tp = options.tp != 0 ? options.tp : std::max(1U, setup.catalog->saved_tp);
+  if (launcher && !options.rank && tp > 1) {
+    if (launcher->world_size == tp) {
+      options.rank = launcher->rank;
+      setup.diagnostics.note(
+          "launcher-rank",
+          fmt::format("Started by {}, so this process loads rank {} alone.", launcher->name, launcher->rank));
+    } else if (launcher->world_size > 1) {
+      setup.diagnostics.warn(
+          "launcher-size-differs",
+          fmt::format(
+              "{} started {} processes for {} ranks, so each loads them all. Give --rank, or start {}.",
+              launcher->name, launcher->world_size, tp, tp));
+    }
+  }
+
+  if (const auto opened = setup.catalog->only_rank) {
+    if (options.rank.value_or(*opened) != *opened) {
+      fail(Failure::usage, "{} was opened for rank {} alone. Open it again for rank {}, or for all.",
+           printable(setup.catalog->label), *opened, *options.rank);
+    }
+    options.rank = opened;
+  }
+
+  const Stopwatch clock;
+  DeviceChoice choice = choose_devices(options.device, launcher.has_value());
+  setup.runtime_seconds = clock.seconds();
+  if (!choice.note.empty()) setup.diagnostics.note("no-gpu", choice.note);
+  setup.devices = std::move(choice.devices);
+  const bool named = options.device.find(':') != std::string::npos;
+  if (named && !launcher && setup.devices.size() > tp) {
+    setup.diagnostics.note("devices-idle",
+                           fmt::format("{} were named for {}, so some stay empty. --tp {} uses them all.",
+                                       format_count(setup.devices.size(), "device"), format_count(tp, "rank"),
+                                       setup.devices.size()));
+  }
+  if (options.rank || tp == 1 || !named) {
+    // The device follows the local rank: the global one may be beyond this host's devices.
+    const unsigned turn = launcher ? launcher->local_rank : options.rank.value_or(0);
+    setup.devices = {setup.devices[turn % setup.devices.size()]};
+  }
+  if (setup.devices.size() > tp) setup.devices.resize(tp);
+}
+
+void resolve_fp8(LoadSetup& setup) {
+  if (setup.options.fp8 != Fp8::automatic) return;
+  const auto computes_in_fnuz = [](const DeviceInfo& device) {
+    return device.architecture.starts_with("gfx94");
+  };
+  const bool fnuz = std::ranges::all_of(setup.devices, computes_in_fnuz) && !setup.options.dequantize;
+  setup.options.fp8 = fnuz ? Fp8::fnuz : Fp8::keep;
+  if (fnuz && setup.options.quantize == DType::f8_e4m3) setup.options.quantize = DType::f8_e4m3fnuz;
+  setup.diagnostics.note("fp8-chosen", fnuz ? "--fp8 auto chose fnuz, which gfx94x computes with."
+                                            : "--fp8 auto keeps FP8 as it is: only gfx94x needs fnuz.");
+}
+
+}  // namespace
+
+LoadSetup set_up_load(std::shared_ptr<const Catalog> catalog, const Options& options) {
+  LoadSetup setup{std::move(catalog), checked(options), Log(options.verbose)};
+  place_ranks(setup);
+  resolve_fp8(setup);
+  setup.log.debug("{} has {} in {}", printable(setup.catalog->label),
+                  format_count(setup.catalog->tensors.size(), "tensor"),
+                  format_count(setup.catalog->files.size(), "file"));
+  for (const DeviceInfo& device : setup.devices)
+    setup.log.debug("--device {} gives {}, {}", printable(options.device), name_of(device.id),
+                    printable(device.name));
+  return setup;
+}
+
+FetchRequest fetch_request(const LoadSetup& setup) {
+  FetchRequest request{.io = setup.options.io, .direct = setup.options.direct, .log = setup.log};
+  for (const DeviceInfo& device : setup.devices) request.devices.push_back(device.id);
+  return request;
+}
+
+Report start_report(const LoadSetup& setup, const Layout& layout) {
+  const Catalog& catalog = *setup.catalog;
+  Report report{.streamed = setup.options.stream,
+                .checkpoint = catalog.label,
+                .files = catalog.files.size(),
+                .tp = layout.tp,
+                .direct = setup.options.direct,
+                .unmatched_bytes = layout.unmatched_bytes,
+                .setup_seconds = setup.runtime_seconds,
+                .verify = setup.options.verify};
+  for (const SourceTensor& tensor : catalog.tensors) report.checkpoint_bytes += tensor.bytes;
+  for (std::size_t i = 0; i < layout.ranks.size(); ++i) {
+    const DeviceInfo& device = setup.devices[device_of_rank(i, setup.devices.size())];
+    report.ranks.push_back({.rank = layout.ranks[i], .device = device.id, .device_name = device.name});
+  }
+  for (const Diagnostics* diagnostics : {&catalog.diagnostics, &layout.diagnostics, &setup.diagnostics})
+    add_all(report, *diagnostics);
+  return report;
+}
+
+}  // namespace fst

@@ -1,0 +1,113 @@
+#include "load/whole_load.hpp"
+
+#include "devices/devices.hpp"
+#include "load/claims.hpp"
+#include "load/loader.hpp"
+#include "save/saver.hpp"
+#include "schedule/geometry.hpp"
+#include "sys/fork.hpp"
+#include "sys/stopwatch.hpp"
+#include "sys/text.hpp"
+#include "verify/download.hpp"
+#include "verify/manifest.hpp"
+#include "verify/sha256.hpp"
+
+namespace fst {
+namespace {
+
+/// Refuses buffers that can't take the plan's outputs.
+std::unique_ptr<Destination> accept_buffers(const LoadPlan& plan, const CallerBuffers& given,
+                                            const Devices& devices) {
+  const Layout& layout = plan.layout;
+  if (plan.setup.options.stream)
+    fail(Failure::usage, "stream keeps no tensors, so it can't fill buffers. Leave it out.");
+  if (given.buffers.size() != layout.outputs.size()) {
+    fail(Failure::usage,
+         "{}: the plan has {}, and {} came. Give one for each of its tensors, in their order.",
+         printable(plan.setup.catalog->label), format_count(layout.outputs.size(), "tensor"),
+         format_count(given.buffers.size(), "buffer"));
+  }
+  std::vector<std::vector<Claim>> by_device(devices.size());
+  for (std::size_t i = 0; i < layout.outputs.size(); ++i) {
+    const Output& output = layout.outputs[i];
+    if (output.bytes == 0) continue;
+    const Buffer& buffer = given.buffers[i];
+    Extent memory = in_memory(output, whole_extent(output));
+    const auto address = reinterpret_cast<std::uintptr_t>(buffer.base);
+    if (buffer.bytes < memory.end() || address % element_bytes(output.dtype) != 0) {
+      fail(Failure::usage,
+           "{}: tensor {} needs {} bytes that are aligned for {}, and its buffer has {} at {}. Give it "
+           "another.",
+           printable(plan.setup.catalog->label), label_of(layout, output.name, output.rank), memory.end(),
+           name_of(output.dtype), buffer.bytes, static_cast<void*>(buffer.base));
+    }
+    memory.offset = address;
+    by_device[plan.schedule.routes[i].device].push_back({memory, output.name});
+  }
+  Claims claims(plan.setup.catalog->label);
+  std::vector<Fence> fences;
+  for (std::size_t device = 0; device < devices.size(); ++device) {
+    claims.add(*devices[device], std::move(by_device[device]));
+    fences.push_back(devices[device]->mark(given.stream));
+  }
+  return make_caller_destination({given.buffers.begin(), given.buffers.end()}, std::move(fences));
+}
+
+void save_resident(const LoadPlan& plan, std::span<const Tensor> tensors, Saver& saver,
+                   const OnProgress& on_progress) {
+  std::vector<Block> blocks;
+  for (std::uint32_t i = 0; i < tensors.size(); ++i) append_blocks(plan.layout, i, blocks);
+  const auto write = [&](const Block& block, std::span<const std::byte> bytes) {
+    saver.write({block.output, bytes.data(), 1, block.bytes, block.offset, block.bytes});
+  };
+  visit_blocks(plan.layout, tensors, blocks, open_devices(plan.setup.devices), write, "saving", on_progress);
+}
+
+void check_speed(const Report& report, const Options& options) {
+  const double rate = report.gb_per_s().value_or(0);
+  if (rate < options.min_gbps) {
+    fail(Failure::too_slow,
+         "{} loaded at {:.3g} GB/s ({} in {:.3f} s), below --min-gbps {}. fst-bench shows what holds this "
+         "machine back.{}",
+         printable(report.checkpoint), rate, format_bytes(report.bytes_loaded), report.load_seconds,
+         options.min_gbps,
+         report.checks.empty() ? "" : " All else was done: " + join(report.checks, "; ") + ".");
+  }
+}
+
+}  // namespace
+
+WholeLoad load_whole(const std::shared_ptr<const LoadPlan>& plan, const CallerBuffers* buffers,
+                     const OnProgress& on_progress) {
+  const Stopwatch clock;
+  const Catalog& catalog = *plan->setup.catalog;
+  const Options& options = plan->setup.options;
+  const Layout& layout = plan->layout;
+  // Whatever can be refused is refused before any data is read.
+  const auto manifest =
+      options.check.empty() ? std::nullopt : std::optional(read_manifest(options, catalog, layout));
+  if (!options.write_manifest.empty()) check_manifest_target(options);
+  const auto saver = options.save.empty() ? nullptr : make_saver(catalog, layout, options);
+
+  auto loader = std::make_unique<Loader>(setup_of(plan), plan->report);
+  const auto destination = buffers != nullptr ? accept_buffers(*plan, *buffers, loader->devices())
+                           : options.stream   ? make_passing_destination(saver.get())
+                                              : make_arena_destination(layout, plan->setup.devices.size());
+  WholeLoad loaded{loader->run(layout, &plan->schedule, *destination, on_progress), loader->report()};
+  loaded.clean_up = make_process_bound<std::future<void>>(
+      std::async([done = std::move(loader)]() mutable { done.reset(); }));
+
+  Diagnostics done;
+  if (options.sha256) check_sha256(catalog, done, on_progress);
+  if (manifest) done.check("manifest-equal", check_manifest(*manifest, loaded.tensors, layout, options));
+  if (saver && !options.stream) save_resident(*plan, loaded.tensors, *saver, on_progress);
+  if (saver) done.check("saved", saver->commit(loaded.tensors));
+  if (!options.write_manifest.empty())
+    done.check("manifest-written", write_manifest(loaded.tensors, layout, options));
+  add_all(loaded.report, done);
+  check_speed(loaded.report, options);
+  loaded.report.total_seconds = plan->report.total_seconds + clock.seconds();
+  return loaded;
+}
+
+}  // namespace fst

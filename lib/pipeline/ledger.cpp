@@ -1,0 +1,251 @@
+#include "pipeline/ledger.hpp"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "ops/crc.hpp"
+#include "ops/spanning.hpp"
+
+namespace fst {
+namespace {
+
+std::uint64_t tally_bytes(const Schedule& schedule) {
+  return round_up(std::ranges::max(schedule.tally_counts) * sizeof(Tally), tensor_alignment);
+}
+
+/// The type whose NaNs and infinities a tensor of this type can hold.
+std::optional<DType> floating_type(DType type) {
+  if (type == DType::c64) return DType::f32;
+  const bool fp8 = type >= DType::f8_e5m2 && type <= DType::f8_e5m2fnuz;
+  if (fp8 || type == DType::f16 || type == DType::bf16 || type == DType::f32 || type == DType::f64)
+    return type;
+  return std::nullopt;
+}
+
+/// The term that a chunk at `data` adds to the sum of a range of the file.
+std::uint32_t term_of(Range summed, Range chunk, const std::byte* data) {
+  const std::uint64_t first = std::max(summed.begin, chunk.begin);
+  const std::uint64_t last = std::min(summed.end, chunk.end);
+  if (first >= last) return 0;
+  return crc_term(
+      {.data = data + (first - chunk.begin), .row_bytes = last - first, .bytes_after = summed.end - last});
+}
+
+template <class T>
+void fetch(Queue& queue, std::span<T> into, const std::byte* from) {
+  if (into.empty()) return;
+  queue.download(std::as_writable_bytes(into).data(), from, into.size_bytes());
+  queue.finish();
+}
+
+}  // namespace
+
+/// The sums and counts that one device is to take of bytes that have reached their destination.
+class Ledger::Inspection {
+ public:
+  explicit Inspection(const Ledger& ledger) : ledger_(ledger), run_(ledger.run_) {}
+
+  /// Rows `unpadded` of an output lie at `data`, `pitch` apart.
+  void add_sum(std::uint32_t output, const Extent& unpadded, const std::byte* data, std::uint64_t pitch) {
+    if (!run_.settings.checksums || unpadded.bytes() == 0) return;
+    regions_.push_back(region_of(run_.layout.outputs[output], unpadded, data, pitch));
+    regions_.back().sum = &ledger_.tally_of(output)->crc;
+  }
+
+  void add_count(std::uint32_t output, const Extent& unpadded, const std::byte* data, std::uint64_t pitch) {
+    if (!run_.settings.check_finite) return;
+    const Output& tensor = run_.layout.outputs[output];
+    const auto rects = run_.layout.rects_of(tensor);
+    const bool quantized = !rects.empty() && rects.front().conversion == Conversion::quantize;
+    if (const auto type = floating_type(tensor.dtype); type && !quantized)
+      count(*type, data, unpadded.rows, unpadded.row_bytes / element_bytes(*type), pitch,
+            ledger_.tally_of(output));
+  }
+
+  /// Quantising makes numbers of infinities and of some NaNs, so those are counted in what the op reads.
+  void add_count_of_input(const Op& op) {
+    if (run_.settings.check_finite && op.conversion == Conversion::quantize)
+      count(op.from, op.src, op.rows, op.cols, op.src_pitch, op.tally);
+  }
+
+  void submit(Queue& queue) const {
+    if (!regions_.empty()) queue.checksum(regions_);
+    if (!counts_.empty()) queue.run(counts_);
+  }
+
+ private:
+  void count(DType type, const std::byte* data, std::uint64_t rows, std::uint64_t cols, std::uint64_t pitch,
+             Tally* tally) {
+    append_spanning(counts_,
+                    {.src = data, .conversion = Conversion::count_nonfinite, .from = type, .tally = tally},
+                    rows, cols, pitch);
+  }
+
+  const Ledger& ledger_;
+  const Run& run_;
+  std::vector<Region> regions_;
+  std::vector<Op> counts_;
+};
+
+std::uint64_t Ledger::device_bytes(const Schedule& schedule) {
+  return tally_bytes(schedule) + round_up(schedule.windows.size() * sizeof(std::uint32_t), tensor_alignment);
+}
+
+Ledger::Ledger(const Run& run)
+    : run_(run),
+      read_by_output_(run.layout.outputs.size()),
+      read_by_input_(run.schedule.inputs.size()),
+      read_by_window_(run.schedule.windows.size()),
+      sent_by_window_(run.schedule.windows.size() * run.devices.size()) {}
+
+Tally* Ledger::tally_of(std::uint32_t output) const {
+  const Route& route = run_.schedule.routes[output];
+  return reinterpret_cast<Tally*>(run_.ledger_memory(route.device)) + route.tally;
+}
+
+std::uint32_t* Ledger::arrivals_on(unsigned device) const {
+  return reinterpret_cast<std::uint32_t*>(run_.ledger_memory(device) + tally_bytes(run_.schedule));
+}
+
+std::atomic<std::uint32_t>& Ledger::sent(std::uint32_t window, unsigned device) {
+  return sent_by_window_[(window * run_.devices.size()) + device];
+}
+
+/// On a GPU, an output that is kept is inspected whole once it is complete. Elsewhere each piece is, as it is
+/// written: it is still in the CPU's cache, or is about to be overwritten.
+bool Ledger::inspects_pieces() const {
+  return run_.settings.path == Path::host || !run_.destination.keeps_outputs();
+}
+
+/// Without gathering a window is uploaded whole, so the threads that read it can share the work of its sum.
+bool Ledger::sums_whole(const Window& window) const {
+  return window.converts && run_.settings.path == Path::bus && run_.sizes.gather_bytes == 0;
+}
+
+void Ledger::enter_read(const Slot& slot, Range chunk, const std::byte* data) {
+  if (!run_.settings.checksums || run_.settings.path == Path::direct) return;
+  const Window& window = run_.schedule.windows[slot.window];
+  if (sums_whole(window)) read_by_window_[slot.window] ^= term_of(window.range(), chunk, data);
+  sum_copies(slot, chunk, data);
+  for (const std::uint32_t index : run_.schedule.sources_of(window)) {
+    const SourceTensor& source = run_.catalog.tensors[index];
+    if (!source.stored_crc || whole_copy_of(run_.layout, run_.schedule, source, index)) continue;
+    read_by_input_[run_.schedule.input_of(index)] ^=
+        term_of({source.offset, source.offset + source.bytes}, chunk, data);
+  }
+}
+
+void Ledger::sum_copies(const Slot& slot, Range chunk, const std::byte* data) {
+  const Piece* previous = nullptr;
+  std::array<std::uint32_t, 3> terms{};  // clip() gives up to three parts of a piece
+  for (const Piece* piece : slot.copies) {
+    if (piece->source.offset >= chunk.end) break;
+    // Ranks that share bytes share their CRC.
+    const bool repeats = previous != nullptr && previous->source == piece->source &&
+                         previous->target.pitch == piece->target.pitch;
+    previous = piece;
+    const std::uint32_t output = *piece->output;
+    std::size_t part = 0;
+    clip(piece->source, 1, chunk, [&](const Cells& cells) {
+      const Extent source = within(piece->source, 1, cells);
+      Region region = region_of(run_.layout.outputs[output], within(piece->target, 1, cells),
+                                data + (source.offset - chunk.begin), source.pitch);
+      const std::uint64_t bytes_after = std::exchange(region.bytes_after, 0);
+      if (!repeats) terms.at(part) = crc_term(region);
+      const std::uint32_t term = crc_shift(crc_powers(), terms.at(part++), bytes_after);
+      read_by_output_[output] ^= term;
+      // Such bytes are the output already, and a second sum would only cost time.
+      if (run_.settings.path == Path::host && stays_where_read(run_, slot, *piece))
+        std::atomic_ref(tally_of(output)->crc) ^= term;
+    });
+  }
+}
+
+void Ledger::enter_upload(const Slot& slot, unsigned device, std::span<const std::byte> host,
+                          const std::byte* staged) {
+  // A converted output's CRC says nothing of what was read, so those bytes are checked as they arrive.
+  const Window& window = run_.schedule.windows[slot.window];
+  if (!run_.settings.checksums || !window.converts) return;
+  slot.queues[device]->checksum(
+      std::array{Region{.data = staged, .row_bytes = host.size(), .sum = arrivals_on(device) + slot.window}});
+  sent(slot.window, device) = sums_whole(window) ? read_by_window_[slot.window].load() : crc_extend(0, host);
+}
+
+void Ledger::enter_ops(const Slot& slot, std::span<const Piece> pieces) {
+  const bool on_host = run_.settings.path == Path::host;
+  Inspection inspection(*this);
+  for (const Piece& piece : pieces) {
+    const bool summed_as_read = on_host && stays_where_read(run_, slot, piece);
+    if (summed_as_read || (on_host && !run_.is_copied(piece.output))) had_one_copy_ = true;
+    inspection.add_count_of_input(piece.op);
+    if (!piece.output || !inspects_pieces()) continue;
+    if (!summed_as_read) inspection.add_sum(*piece.output, piece.target, piece.op.dst, piece.op.dst_pitch);
+    inspection.add_count(*piece.output, piece.target, piece.op.dst, piece.op.dst_pitch);
+  }
+  inspection.submit(*slot.queues[pieces.front().device]);
+}
+
+void Ledger::enter_complete(std::uint32_t windows, std::span<Queue* const> queues) {
+  if (windows_needed_.empty()) {  // made at the first call, when the workers are already running
+    windows_needed_ = windows_to_complete(run_.layout, run_.schedule);
+    audit_.tallies.resize(windows_needed_.size());
+    fetched_.resize(std::ranges::max(run_.schedule.tally_counts));
+    completion_order_.resize(inspects_pieces() ? 0 : windows_needed_.size());
+    std::iota(completion_order_.begin(), completion_order_.end(), 0);
+    std::ranges::stable_sort(completion_order_, {},
+                             [&](std::uint32_t output) { return windows_needed_[output]; });
+  }
+  std::vector<Inspection> inspections(queues.size(), Inspection(*this));
+  for (; inspected_ < completion_order_.size(); ++inspected_) {
+    const std::uint32_t i = completion_order_[inspected_];
+    if (windows_needed_[i] > windows) break;
+    const Extent whole = whole_extent(run_.layout.outputs[i]);
+    const std::uint64_t pitch = in_memory(run_.layout.outputs[i], whole).pitch;
+    Inspection& inspection = inspections[run_.schedule.routes[i].device];
+    inspection.add_sum(i, whole, run_.destination.address_of(i), pitch);
+    inspection.add_count(i, whole, run_.destination.address_of(i), pitch);
+  }
+  for (std::size_t device = 0; device < queues.size(); ++device) inspections[device].submit(*queues[device]);
+}
+
+Audit Ledger::close(std::span<Queue* const> queues) {
+  const Schedule& schedule = run_.schedule;
+  enter_complete(schedule.windows.size(), queues);
+  std::vector<std::uint32_t> arrivals(schedule.windows.size());
+  for (unsigned device = 0; device < queues.size(); ++device) {
+    fetch(*queues[device], std::span(fetched_).first(schedule.tally_counts[device]),
+          run_.ledger_memory(device));
+    fetch(*queues[device], std::span(arrivals), reinterpret_cast<const std::byte*>(arrivals_on(device)));
+    for (std::uint32_t window = 0; window < arrivals.size(); ++window) {
+      if (arrivals[window] != sent(window, device)) audit_.damaged_windows.push_back(window);
+    }
+    for (std::size_t i = 0; i < schedule.routes.size(); ++i) {
+      if (schedule.routes[i].device == device) audit_.tallies[i] = fetched_[schedule.routes[i].tally];
+    }
+  }
+  if (run_.settings.checksums) compare();
+  return std::move(audit_);
+}
+
+void Ledger::compare() {
+  const Schedule& schedule = run_.schedule;
+  const bool host_saw_bytes = run_.settings.path != Path::direct;
+  audit_.had_one_copy = had_one_copy_ || (!host_saw_bytes && !schedule.windows.empty());
+  for (std::uint32_t i = 0; i < schedule.routes.size() && host_saw_bytes; ++i) {
+    if (schedule.routes[i].copied && audit_.tallies[i].crc != read_by_output_[i])
+      audit_.damaged_outputs.push_back(i);
+  }
+  for (const std::uint32_t index : schedule.sources) {
+    const SourceTensor& source = run_.catalog.tensors[index];
+    if (!source.stored_crc) continue;
+    std::optional<std::uint32_t>& found = audit_.stored_crcs.emplace_back(index).found;
+    if (const auto copy = whole_copy_of(run_.layout, schedule, source, index)) {
+      found = crc_finish(audit_.tallies[*copy].crc, source.bytes);
+    } else if (host_saw_bytes) {
+      found = crc_finish(read_by_input_[schedule.input_of(index)], source.bytes);
+    }
+  }
+}
+
+}  // namespace fst

@@ -1,0 +1,93 @@
+// The only code that knows which checksums a run takes, and which of them must be equal.
+//
+//   an output whose bytes are the file's   what was read       against  the output's own memory
+//   a window with bytes to be converted    what was uploaded   against  the staging memory that they reached
+//   a source with a stored checksum        what --save stored  against  a whole copy of it, or what was read
+//
+// Every sum is the linear part of a CRC (see ops/crc_math.hpp), so its terms can be added in any order.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "pipeline/run.hpp"
+#include "pipeline/slot.hpp"
+
+namespace fst {
+
+/// What the ledger found.
+struct Audit {
+  struct StoredCrc {
+    std::uint32_t source = 0;            ///< index in Catalog::tensors
+    std::optional<std::uint32_t> found;  ///< absent if no checksum covers the source as it is stored
+  };
+
+  std::vector<Tally> tallies;                  ///< by output
+  std::vector<std::uint32_t> damaged_windows;  ///< whose bytes changed on the way to a device
+  std::vector<std::uint32_t> damaged_outputs;  ///< whose bytes are not those that were read
+  std::vector<StoredCrc> stored_crcs;
+  bool had_one_copy = false;  ///< some bytes had nothing to be compared with
+};
+
+class Ledger {
+ public:
+  /// What it needs on each device, at Run::ledger_memory. That memory must start as zeros.
+  static std::uint64_t device_bytes(const Schedule& schedule);
+
+  explicit Ledger(const Run& run);
+
+  /// Where an output's ops count overflows and the like.
+  [[nodiscard]] Tally* tally_of(std::uint32_t output) const;
+
+  // Workers call these three, at once for different chunks and slots.
+
+  /// A chunk of the slot's window is at `data`, and still in this thread's cache. Owns nothing meanwhile.
+  void enter_read(const Slot& slot, Range chunk, const std::byte* data);
+
+  /// The upload of `host` to `staged` has been queued.
+  void enter_upload(const Slot& slot, unsigned device, std::span<const std::byte> host,
+                    const std::byte* staged);
+
+  /// The ops of these pieces, which are of one device, have been queued.
+  void enter_ops(const Slot& slot, std::span<const Piece> pieces);
+
+  // The run's own thread calls these two, with a queue of its own for each device.
+
+  /// Queues the sums of the outputs that so many of the first windows complete.
+  void enter_complete(std::uint32_t windows, std::span<Queue* const> queues);
+
+  /// After the last window.
+  Audit close(std::span<Queue* const> queues);
+
+  /// For each output, how many of the first windows complete it. Valid after enter_complete.
+  [[nodiscard]] std::span<const std::uint32_t> windows_needed() const { return windows_needed_; }
+
+ private:
+  class Inspection;
+  using Sums = std::vector<std::atomic<std::uint32_t>>;
+
+  [[nodiscard]] bool inspects_pieces() const;
+  [[nodiscard]] bool sums_whole(const Window& window) const;
+  [[nodiscard]] std::uint32_t* arrivals_on(unsigned device) const;
+  [[nodiscard]] std::atomic<std::uint32_t>& sent(std::uint32_t window, unsigned device);
+  void sum_copies(const Slot& slot, Range chunk, const std::byte* data);
+  void compare();
+
+  const Run& run_;
+  Sums read_by_output_;
+  Sums read_by_input_;
+  Sums read_by_window_;
+  Sums sent_by_window_;  ///< and then by device
+  std::atomic<bool> had_one_copy_ = false;
+
+  std::vector<std::uint32_t> windows_needed_;
+  std::vector<std::uint32_t> completion_order_;
+  std::size_t inspected_ = 0;
+  std::vector<Tally> fetched_;
+  Audit audit_;
+};
+
+}  // namespace fst

@@ -1,0 +1,93 @@
+// A run is one pass of the pipeline over one schedule. This is what its threads share and never change.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "io/source.hpp"
+#include "pipeline/destination.hpp"
+#include "schedule/schedule.hpp"
+
+namespace fst {
+
+/// How a window's bytes come within reach of the device that works on them.
+enum class Path : std::uint8_t {
+  host,    ///< the device is the host, and works on them where they were read
+  bus,     ///< they are read into host memory, and uploaded
+  direct,  ///< they are read into the device's memory
+};
+
+struct PipelineSettings {
+  Path path = Path::host;
+  unsigned threads = 1;
+  unsigned depth = 1;  ///< reads in flight for each thread
+  unsigned slots = 1;
+  std::uint64_t chunk_bytes = MiB;  ///< of one read
+  bool checksums = true;
+  bool check_finite = false;
+};
+
+/// Whether a GPU keeps only some of a window's bytes, which are then gathered before they cross the bus.
+inline bool slots_gather(const Layout& layout, std::size_t devices) {
+  return devices > 1 || layout.skips_bytes();
+}
+
+/// The threads and the memory that a run takes beyond its outputs.
+struct RunSizes {
+  RunSizes(const Layout& layout, const Schedule& schedule, const PipelineSettings& settings,
+           DestinationTraits destination);
+
+  // These three are no larger than the work needs.
+  unsigned threads = 0;
+  unsigned depth = 0;
+  unsigned slots = 0;
+  std::uint64_t chunk_bytes = 0;
+
+  // Each slot's, on the host, in this order.
+  std::uint64_t window_bytes = 0;
+  std::uint64_t gather_bytes = 0;
+  std::uint64_t download_bytes = 0;  ///< for handing a GPU's results to a sink
+
+  // Each slot's, on each device, in this order.
+  std::uint64_t staging_bytes = 0;
+  std::uint64_t result_bytes = 0;  ///< for outputs that are not kept
+
+  // Each device's, after all its slots', in this order.
+  std::uint64_t ledger_bytes = 0;
+  std::uint64_t scratch_bytes = 0;
+
+  [[nodiscard]] std::uint64_t slot_host_bytes() const { return window_bytes + gather_bytes + download_bytes; }
+  [[nodiscard]] std::uint64_t slot_device_bytes() const { return staging_bytes + result_bytes; }
+  [[nodiscard]] std::uint64_t host_bytes() const { return slots * slot_host_bytes(); }
+  [[nodiscard]] std::uint64_t device_bytes() const {
+    return (slots * slot_device_bytes()) + ledger_bytes + scratch_bytes;
+  }
+};
+
+struct Run {
+  const Catalog& catalog;
+  const Layout& layout;
+  const Schedule& schedule;
+  const PipelineSettings& settings;
+  const RunSizes& sizes;
+  const Devices& devices;
+  Fetcher& fetcher;
+  const Destination& destination;
+  std::vector<std::byte*> workspaces;  ///< by device, each of RunSizes::device_bytes
+
+  [[nodiscard]] std::byte* staging(unsigned device, unsigned slot) const {
+    return workspaces[device] + (slot * sizes.slot_device_bytes());
+  }
+  [[nodiscard]] std::byte* ledger_memory(unsigned device) const { return staging(device, sizes.slots); }
+  [[nodiscard]] std::byte* scratch(unsigned device) const {
+    return ledger_memory(device) + sizes.ledger_bytes;
+  }
+
+  /// Whether a piece's bytes go into an output unchanged.
+  [[nodiscard]] bool is_copied(std::optional<std::uint32_t> output) const {
+    return output && schedule.routes[*output].copied;
+  }
+};
+
+}  // namespace fst
