@@ -8,7 +8,7 @@ else()
   add_compile_options(-O0)
   add_library(fst_fuzz_driver OBJECT replay.cpp)
 endif()
-target_link_libraries(fst_fuzz_driver PUBLIC fst_verify fst_report)
+target_link_libraries(fst_fuzz_driver PUBLIC fst_whole)
 
 foreach(parser IN ITEMS header index json manifest layout)
   add_executable(fuzz-${parser} ${parser}.cpp)
