@@ -111,9 +111,9 @@ void check_writable(const Export& target) {
   }
 }
 
-Results measure_all(Request& request, const Team& team) {
-  Results results = list_cases(team, request.sweep);
-  team.together(1, [&] {
+Results measure_all(Request& request, const ProcessGroup& group) {
+  Results results = list_cases(group, request.sweep);
+  group.together(1, [&] {
     if (request.has_tolerance && request.baseline.empty())
       fail(Failure::usage, "--tolerance applies to a --baseline. Add one, or leave --tolerance out.");
     if (!request.baseline.empty()) request.gate.read_baseline(request.baseline, results);
@@ -123,10 +123,10 @@ Results measure_all(Request& request, const Team& team) {
   });
   std::optional<app::ProgressBar> bar(std::in_place);
   measure(
-      team, request.sweep, results, [&](const Progress& progress) { bar->show(progress); },
+      group, request.sweep, results, [&](const Progress& progress) { bar->show(progress); },
       [&](const std::string& text) {
         bar.emplace();  // wipes the line
-        if (team.rank() == 0) app::inform(text);
+        if (group.rank() == 0) app::inform(text);
       });
   return results;
 }
@@ -159,15 +159,15 @@ int main(int argc, char** argv) {
   // The first process speaks for the job, and its exit code is the job's.
   const auto run = [&](const app::Invocation& invocation) {
     request.sweep.paths = invocation.paths;
-    transport = Team::find_transport();
-    const Team team(transport, app::check_interrupt);
+    transport = ProcessGroup::find_transport();
+    const ProcessGroup group(transport, app::check_interrupt);
     try {
-      Results results = measure_all(request, team);
+      Results results = measure_all(request, group);
       others_may_wait = false;
-      if (team.rank() == 0) published = publish(request, results, invocation.json);
-    } catch (const TeamError&) {
+      if (group.rank() == 0) published = publish(request, results, invocation.json);
+    } catch (const GroupError&) {
       others_may_wait = false;
-      if (team.rank() == 0) throw;
+      if (group.rank() == 0) throw;
     }
   };
   const int code =

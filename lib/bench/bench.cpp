@@ -28,29 +28,30 @@ std::vector<std::uint64_t> synthetic_sizes(const Sweep& sweep) {
 
 std::string today() { return fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(std::time(nullptr))); }
 
-void add_case(std::vector<Case>& cases, const Team& team, const Results& results, std::size_t subject,
-              const Options& options, Cache cache) {
+void add_case(std::vector<Case>& cases, const ProcessGroup& group, const Results& results,
+              std::size_t subject, const Options& options, Cache cache) {
   const std::string name = fmt::format("{} tp {} {} {}", results.subjects[subject].synthetic, options.tp,
                                        name_of(cache), tuning_flags(options));
   Case& added = cases.emplace_back(Case{std::string(trim(name)), subject, options, cache, cache});
-  added.processes = team.size() > 1 ? options.tp : 1;
-  if (added.processes > team.size()) {
+  added.processes = group.size() > 1 ? options.tp : 1;
+  if (added.processes > group.size()) {
     fail(Failure::usage, "--tp {} needs as many processes, and the job has {}. Start more, or lower --tp.",
-         options.tp, team.size());
+         options.tp, group.size());
   }
 }
 
-void add_cases(const Team& team, const Sweep& sweep, unsigned tp, std::size_t subject, Results& results) {
+void add_cases(const ProcessGroup& group, const Sweep& sweep, unsigned tp, std::size_t subject,
+               Results& results) {
   const std::vector<Options> all = combinations(sweep, tp);
   const bool needs_mmap = sweep.compare_with_mmap && std::ranges::count(all, Io::mmap, &Options::io) == 0;
   for (const Cache cache : sweep.caches) {
     std::set<unsigned> compared;
     for (const Options& options : all) {
-      add_case(results.cases, team, results, subject, options, cache);
+      add_case(results.cases, group, results, subject, options, cache);
       if (!needs_mmap || !compared.insert(options.tp).second) continue;
       Options plain = combinations({.options = sweep.options}, options.tp).front();
       plain.io = Io::mmap;
-      add_case(results.mmap_cases, team, results, subject, plain, cache);
+      add_case(results.mmap_cases, group, results, subject, plain, cache);
     }
   }
 }
@@ -65,14 +66,14 @@ bool lost_its_pages(const Case& one, const Run& run) {
 /// The measuring of one checkpoint.
 class Campaign {
  public:
-  Campaign(const Team& team, Results& results, std::size_t subject, std::vector<std::string> paths,
+  Campaign(const ProcessGroup& group, Results& results, std::size_t subject, std::vector<std::string> paths,
            const Options& options, const OnProgress& on_progress)
-      : team_(team),
+      : group_(group),
         results_(results),
         subject_(results.subjects[subject]),
         paths_(std::move(paths)),
         on_progress_(on_progress) {
-    team_.together(team_.size(), [&] {
+    group_.together(group_.size(), [&] {
       const Catalog catalog = open_catalog(paths_, options);
       files_ = catalog.files;
       subject_.label =
@@ -121,7 +122,7 @@ class Campaign {
   static void unless_unavailable(Case& one, const std::function<void()>& work) {
     try {
       work();
-    } catch (const TeamError& error) {
+    } catch (const GroupError& error) {
       if (error.failure() != Failure::unavailable) throw;
       one.unavailable = error.what();
       one.runs.clear();
@@ -135,23 +136,23 @@ class Campaign {
     const Case* first = cases_.front();
     std::erase_if(cases_, [](const Case* one) { return !one->unavailable.empty(); });
     if (cases_.empty() || !asked_for(cases_.front()))
-      throw TeamError(Failure::unavailable, first->unavailable);
+      throw GroupError(Failure::unavailable, first->unavailable);
   }
 
   void plan(Case& one) {
     if (one.options.io == Io::mmap && one.options.direct == Direct::on) {
-      throw TeamError(Failure::unavailable,
-                      "--io mmap always reads through the page cache, never --direct on.");
+      throw GroupError(Failure::unavailable,
+                       "--io mmap always reads through the page cache, never --direct on.");
     }
     devices_[&one].clear();
-    one.setup = plan_case(team_, paths_, one, devices_[&one], results_);
+    one.setup = plan_case(group_, paths_, one, devices_[&one], results_);
   }
 
   void set_cache(Case& one) {
-    const auto states = team_.gather(one.processes, [&] {
-      const bool leads = team_.rank() == team_.host_leader();
+    const auto states = group_.gather(one.processes, [&] {
+      const bool leads = group_.rank() == group_.host_leader();
       return std::string(
-          1, static_cast<char>(leads ? prepare_cache(files_, one.asked, team_.poll()) : one.asked));
+          1, static_cast<char>(leads ? prepare_cache(files_, one.asked, group_.poll()) : one.asked));
     });
     for (const std::string& state : states) {
       if (static_cast<Cache>(state[0]) != one.asked) one.cache = static_cast<Cache>(state[0]);
@@ -159,7 +160,7 @@ class Campaign {
   }
 
   Run load(const Case& one, const std::string& stage) {
-    Run run = run_case(team_, paths_, one, [&](const Progress& progress) {
+    Run run = run_case(group_, paths_, one, [&](const Progress& progress) {
       on_progress_({stage, progress.done_bytes, progress.total_bytes});
     });
     Reference& reference = references_.try_emplace(one.options.tp, Reference{run.digests}).first->second;
@@ -167,7 +168,7 @@ class Campaign {
     const auto differing = std::ranges::mismatch(run.digests, reference.digests).in1;
     if (differing == run.digests.end()) return run;
     const RankPlace& rank = one.setup.ranks[differing - run.digests.begin()];
-    throw TeamError(
+    throw GroupError(
         Failure::integrity,
         fmt::format("mismatch: in case '{}', rank {} on {} got other checksums from {} than in an "
                     "earlier load. Suspect the disk or the memory; fst-load --verify full names the tensor.",
@@ -209,14 +210,14 @@ class Campaign {
         continue;
       on_progress_({fmt::format("{} ceiling", name_of(resource)), 0, subject_.bytes});
       subject_.ceilings.push_back(resource == Resource::bus
-                                      ? measure_bus(team_, one.processes, devices_[&one])
-                                      : measure_reads(team_, one.processes, resource, files_));
+                                      ? measure_bus(group_, one.processes, devices_[&one])
+                                      : measure_reads(group_, one.processes, resource, files_));
       subject_.ceilings.back().devices = devices;  // a process that only waited has none
     }
     std::ranges::stable_sort(subject_.ceilings, {}, &Ceiling::resource);
   }
 
-  const Team& team_;
+  const ProcessGroup& group_;
   Results& results_;
   Subject& subject_;
   std::vector<std::string> paths_;
@@ -230,23 +231,23 @@ class Campaign {
 
 }  // namespace
 
-Results list_cases(const Team& team, const Sweep& sweep) {
-  Results results{today(), describe_machine(team), sweep.runs, sweep.warmup};
+Results list_cases(const ProcessGroup& group, const Sweep& sweep) {
+  Results results{today(), describe_machine(group), sweep.runs, sweep.warmup};
   const auto launcher = find_launcher();
-  if (launcher && launcher->world_size > team.size()) {
+  if (launcher && launcher->world_size > group.size()) {
     results.warn(
         fmt::format("{} seems to have started {} processes, but this one measured alone: only mpirun and "
                     "srun make them work together.",
                     launcher->name, launcher->world_size));
   }
-  team.together(team.size(), [&] {
+  group.together(group.size(), [&] {
     if (!sweep.paths.empty() && (sweep.family || !sweep.sizes.empty() || !sweep.folder.empty())) {
       fail(Failure::usage, "--synthetic, --size and --dir make a checkpoint: give them or a PATH, not both.");
     }
-    if (team.size() > 1 && sweep.options.rank) {
+    if (group.size() > 1 && sweep.options.rank) {
       fail(Failure::usage, "Under a launcher each process is its own rank: drop --rank.");
     }
-    unsigned tp = team.size();
+    unsigned tp = group.size();
     if (sweep.paths.empty()) {
       for (const std::uint64_t size : synthetic_sizes(sweep)) {
         const Family family = sweep.family.value_or(Family::dense);
@@ -257,39 +258,39 @@ Results list_cases(const Team& team, const Sweep& sweep) {
       if (const unsigned saved = open_catalog(sweep.paths, sweep.options).saved_tp) tp = saved;
     }
     for (std::size_t subject = 0; subject < results.subjects.size(); ++subject) {
-      add_cases(team, sweep, tp, subject, results);
+      add_cases(group, sweep, tp, subject, results);
     }
     // Before any file is written: a device may be missing, and opening one can take longer than an
     // interrupted launcher leaves its processes for cleaning up.
     const auto devices = choose_devices(sweep.options.device, launcher.has_value()).devices;
-    const auto takes_part = [&](const Case& one) { return team.rank() < one.processes; };
+    const auto takes_part = [&](const Case& one) { return group.rank() < one.processes; };
     if (launcher && std::ranges::any_of(results.cases, takes_part))
       open_devices({devices[launcher->local_rank % devices.size()]});
   });
   return results;
 }
 
-void measure(const Team& team, const Sweep& sweep, Results& results, const OnProgress& on_progress,
+void measure(const ProcessGroup& group, const Sweep& sweep, Results& results, const OnProgress& on_progress,
              const std::function<void(const std::string&)>& announce) {
   const auto sizes = synthetic_sizes(sweep);
   for (std::size_t subject = 0; subject < results.subjects.size(); ++subject) {
     std::optional<ScratchFolder> scratch;
     if (sweep.paths.empty()) {
-      scratch.emplace(team, sweep.folder,
+      scratch.emplace(group, sweep.folder,
                       *std::max_element(sizes.begin() + std::ptrdiff_t(subject), sizes.end()));
       announce(fmt::format("writing the synthetic checkpoint {} to {}, which is removed afterwards",
                            results.subjects[subject].synthetic, printable(scratch->path())));
-      team.together(team.size(), [&] {
-        if (team.rank() != team.host_leader()) return;
+      group.together(group.size(), [&] {
+        if (group.rank() != group.host_leader()) return;
         write_model(design_model(sweep.family.value_or(Family::dense), sizes[subject]), scratch->path(),
                     on_progress);
       });
     }
-    Campaign(team, results, subject, scratch ? std::vector{scratch->path()} : sweep.paths, sweep.options,
+    Campaign(group, results, subject, scratch ? std::vector{scratch->path()} : sweep.paths, sweep.options,
              on_progress)
         .run();
     scratch.reset();
-    team.barrier();  // the space is free again
+    group.barrier();  // the space is free again
   }
   judge(results);
 }

@@ -5,19 +5,19 @@
 #include <string>
 #include <vector>
 
+#include "bench/process_group.hpp"
 #include "bench/results.hpp"
 #include "bench/sweep.hpp"
-#include "bench/team.hpp"
 #include "fst/fst.hpp"
 
 namespace fst::bench {
 
 /// Checks the sweep, and gives its subjects and cases with nothing measured yet. Every process must call it.
-Results list_cases(const Team& team, const Sweep& sweep);
+Results list_cases(const ProcessGroup& group, const Sweep& sweep);
 
 /// Runs the cases that list_cases gave, measures the ceilings and draws the verdict. Every process must call
 /// it, and gets the same figures. `announce` is told where files are written.
-void measure(const Team& team, const Sweep& sweep, Results& results, const OnProgress& on_progress,
+void measure(const ProcessGroup& group, const Sweep& sweep, Results& results, const OnProgress& on_progress,
              const std::function<void(const std::string&)>& announce);
 
 /// Fills in the verdict, and warns of whatever makes the figures doubtful.

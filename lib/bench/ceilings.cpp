@@ -23,9 +23,9 @@ namespace fst::bench {
 namespace {
 
 /// The bytes that `work` moves in all processes, over the time of the slowest, in GB/s.
-double joint_rate(const Team& team, unsigned processes, const std::function<std::uint64_t()>& work) {
-  team.barrier();
-  const auto messages = team.gather(processes, [&] {
+double joint_rate(const ProcessGroup& group, unsigned processes, const std::function<std::uint64_t()>& work) {
+  group.barrier();
+  const auto messages = group.gather(processes, [&] {
     const Stopwatch clock;
     const std::uint64_t bytes = work();
     return fmt::format("{} {:.0f}", bytes, clock.seconds() * 1e9);
@@ -219,26 +219,26 @@ struct BusLane {
 
 }  // namespace
 
-Ceiling measure_reads(const Team& team, unsigned processes, Resource resource,
+Ceiling measure_reads(const ProcessGroup& group, unsigned processes, Resource resource,
                       std::span<const SourceFile> files) try {
   const bool direct = resource == Resource::storage;
-  const auto sharers = team.neighbours(processes);
+  const auto sharers = group.neighbours(processes);
   const auto count = static_cast<unsigned>(std::max<std::size_t>(sharers.size(), 1));
   auto patterns = patterns_to_try(resource, count);
   std::optional<ReadProbe> probe;
-  team.together(processes, [&] {
-    probe.emplace(files, direct, std::ranges::find(sharers, team.rank()) - sharers.begin(), count);
+  group.together(processes, [&] {
+    probe.emplace(files, direct, std::ranges::find(sharers, group.rank()) - sharers.begin(), count);
     if (direct) return;
     if (!probe->may_map()) patterns.back().io = Io::pread;
     probe->prepare(patterns.front());
-    probe->read(INFINITY, probe->bytes(), team.poll());  // into the cache
+    probe->read(INFINITY, probe->bytes(), group.poll());  // into the cache
   });
 
   const auto rate_of = [&](const ReadPattern& pattern, double seconds) {
-    team.together(processes, [&] { probe->prepare(pattern); });
-    return joint_rate(team, processes, [&] {
+    group.together(processes, [&] { probe->prepare(pattern); });
+    return joint_rate(group, processes, [&] {
       // A small checkpoint needs no long trial.
-      return probe->read(seconds, probe->bytes() * (direct ? 4 : 32) / count, team.poll());
+      return probe->read(seconds, probe->bytes() * (direct ? 4 : 32) / count, group.poll());
     });
   };
   // Short trials pick the pattern. The figure is from longer ones, which a burst flatters less.
@@ -254,11 +254,11 @@ Ceiling measure_reads(const Team& team, unsigned processes, Resource resource,
       fmt::format("{}{}, {}{}, {} reads", direct ? "O_DIRECT, " : "", name_of(best.io),
                   format_count(best.threads, "thread"),
                   best.depth > 1 ? fmt::format(" {} deep", best.depth) : "", spell_size(best.block_bytes))};
-} catch (const TeamError& error) {
+} catch (const GroupError& error) {
   return {resource, processes, 0, std::nullopt, error.what()};
 }
 
-Ceiling measure_bus(const Team& team, unsigned processes, const std::vector<DeviceInfo>& devices) {
+Ceiling measure_bus(const ProcessGroup& group, unsigned processes, const std::vector<DeviceInfo>& devices) {
   constexpr double trial_seconds = 0.15;
   constexpr int trials = 4;  // the first also wakes the link
   Ceiling ceiling{Resource::bus, processes, static_cast<unsigned>(devices.size())};
@@ -269,16 +269,16 @@ Ceiling measure_bus(const Team& team, unsigned processes, const std::vector<Devi
       work(i);
     };
     // With a poll even one lane gets a thread of its own, so the caller's affinity stays as it is.
-    parallel_for(lanes.size(), lanes.size(), near_its_device, team.poll());
+    parallel_for(lanes.size(), lanes.size(), near_its_device, group.poll());
   };
   try {
-    team.together(processes, [&] {
+    group.together(processes, [&] {
       const auto opened = open_devices(devices);
       on_each_lane([&](std::size_t i) { lanes[i].equip(*opened[i]); });
     });
     double best = 0;
     for (int trial = 0; trial < trials; ++trial) {
-      best = std::max(best, joint_rate(team, processes, [&] {
+      best = std::max(best, joint_rate(group, processes, [&] {
                         std::atomic<std::uint64_t> bytes = 0;
                         on_each_lane([&](std::size_t i) { bytes += lanes[i].copy_for(trial_seconds); });
                         return bytes.load();
@@ -286,7 +286,7 @@ Ceiling measure_bus(const Team& team, unsigned processes, const std::vector<Devi
     }
     ceiling.gb_per_s = best;
     ceiling.how = fmt::format("pinned {} copies", spell_size(BusLane::copy_bytes));
-  } catch (const TeamError& error) {
+  } catch (const GroupError& error) {
     ceiling.how = error.what();
   }
   return ceiling;

@@ -1,12 +1,12 @@
-// What storage, the page cache and the bus give alone. Every process of the team must call these; the first
+// What storage, the page cache and the bus give alone. Every process of the group must call these; the first
 // `processes` work at once, and the figure is their sum. Each takes a few seconds at most.
 #pragma once
 
 #include <span>
 #include <vector>
 
+#include "bench/process_group.hpp"
 #include "bench/results.hpp"
-#include "bench/team.hpp"
 #include "checkpoint/catalog.hpp"
 #include "fst/system.hpp"
 
@@ -14,10 +14,10 @@ namespace fst::bench {
 
 /// Reads the checkpoint's own files into buffers that nothing looks at: around the page cache for
 /// Resource::storage, and from it for Resource::page_cache.
-Ceiling measure_reads(const Team& team, unsigned processes, Resource resource,
+Ceiling measure_reads(const ProcessGroup& group, unsigned processes, Resource resource,
                       std::span<const SourceFile> files);
 
 /// Copies pinned memory to each of this process's `devices`, all at once.
-Ceiling measure_bus(const Team& team, unsigned processes, const std::vector<DeviceInfo>& devices);
+Ceiling measure_bus(const ProcessGroup& group, unsigned processes, const std::vector<DeviceInfo>& devices);
 
 }  // namespace fst::bench

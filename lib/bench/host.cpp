@@ -25,7 +25,7 @@ std::string proc_value(const char* path, std::string_view key) {
 
 }  // namespace
 
-Machine describe_machine(const Team& team) {
+Machine describe_machine(const ProcessGroup& group) {
   utsname names{};
   uname(&names);
   const std::string model = proc_value("/proc/cpuinfo", "model name");
@@ -33,9 +33,9 @@ Machine describe_machine(const Team& team) {
                   printable(model.empty() ? names.machine : model),
                   static_cast<unsigned>(sysconf(_SC_NPROCESSORS_ONLN)),
                   static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))};
-  const auto cpus = team.gather(team.size(), [] { return std::to_string(usable_cpus()); });
-  for (unsigned rank = 0; rank < team.size(); ++rank) {
-    machine.processes.push_back({team.hosts()[rank], static_cast<unsigned>(std::stoul(cpus[rank]))});
+  const auto cpus = group.gather(group.size(), [] { return std::to_string(usable_cpus()); });
+  for (unsigned rank = 0; rank < group.size(); ++rank) {
+    machine.processes.push_back({group.hosts()[rank], static_cast<unsigned>(std::stoul(cpus[rank]))});
   }
   return machine;
 }

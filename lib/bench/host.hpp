@@ -5,13 +5,13 @@
 #include <string>
 #include <string_view>
 
+#include "bench/process_group.hpp"
 #include "bench/results.hpp"
-#include "bench/team.hpp"
 
 namespace fst::bench {
 
-/// Every process of the team must call it.
-Machine describe_machine(const Team& team);
+/// Every process of the group must call it.
+Machine describe_machine(const ProcessGroup& group);
 
 /// The type of the file system that holds a path, such as "ext4"; "unknown" if that can't be told.
 std::string file_system_of(const std::string& path);

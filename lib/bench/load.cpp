@@ -14,11 +14,11 @@
 namespace fst::bench {
 namespace {
 
-constexpr std::size_t timeline_steps = 40;
+constexpr std::size_t timeline_intervals = 40;
 
-Options options_of_rank(const Team& team, const Case& measured) {
+Options options_of_rank(const ProcessGroup& group, const Case& measured) {
   Options options = measured.options;
-  if (team.size() > 1) options.rank = team.rank();
+  if (group.size() > 1) options.rank = group.rank();
   return options;
 }
 
@@ -123,16 +123,16 @@ std::uint64_t span_in_memory(const Tensor& tensor) {
 
 }  // namespace
 
-Setup plan_case(const Team& team, const std::vector<std::string>& paths, const Case& planned,
+Setup plan_case(const ProcessGroup& group, const std::vector<std::string>& paths, const Case& planned,
                 std::vector<DeviceInfo>& devices, Results& results) {
-  const auto messages = team.gather(
-      planned.processes, [&] { return plan_here(paths, options_of_rank(team, planned), devices); });
+  const auto messages = group.gather(
+      planned.processes, [&] { return plan_here(paths, options_of_rank(group, planned), devices); });
   Setup setup;
   for (std::size_t process = 0; process < messages.size(); ++process) {
     const Message message(messages[process]);
     for (const Json& rank : message.list("ranks")) {
       const auto& fields = rank.items;
-      setup.ranks.push_back({static_cast<unsigned>(fields[0].as_unsigned().value()), team.hosts()[process],
+      setup.ranks.push_back({static_cast<unsigned>(fields[0].as_unsigned().value()), group.hosts()[process],
                              fields[1].text, fields[2].text, fields[3].as_unsigned().value()});
       setup.bytes_loaded += setup.ranks.back().bytes_loaded;
     }
@@ -149,16 +149,16 @@ Setup plan_case(const Team& team, const std::vector<std::string>& paths, const C
   return setup;
 }
 
-Run run_case(const Team& team, const std::vector<std::string>& paths, const Case& measured,
+Run run_case(const ProcessGroup& group, const std::vector<std::string>& paths, const Case& measured,
              const OnProgress& on_progress) {
-  const Options options = options_of_rank(team, measured);
+  const Options options = options_of_rank(group, measured);
   const PeakMemory peak;
   std::optional<Model> model;
-  team.barrier();
+  group.barrier();
   const auto messages =
-      team.gather(measured.processes, [&] { return load_here(paths, options, on_progress, peak, model); });
+      group.gather(measured.processes, [&] { return load_here(paths, options, on_progress, peak, model); });
   // Only now, or it would disturb the ranks that are still loading. Host memory comes zeroed anyway.
-  team.together(measured.processes, [&] {
+  group.together(measured.processes, [&] {
     if (measured.setup.devices > 0) scrub(model->tensors());
     model.reset();
   });
@@ -212,12 +212,12 @@ void scrub(std::span<const Tensor> tensors) {
 }
 
 std::vector<Moment> merge_timelines(std::span<const std::vector<Moment>> timelines, double seconds) {
-  std::vector<Moment> merged(timeline_steps + 1);
-  for (std::size_t step = 1; step <= timeline_steps; ++step) {
-    Moment& moment = merged[step];
-    moment.seconds = seconds * static_cast<double>(step) / timeline_steps;
+  std::vector<Moment> merged(timeline_intervals + 1);
+  for (std::size_t interval = 1; interval <= timeline_intervals; ++interval) {
+    Moment& moment = merged[interval];
+    moment.seconds = seconds * static_cast<double>(interval) / timeline_intervals;
     for (const auto& timeline : timelines) {
-      moment.bytes_read += bytes_at(timeline, step == timeline_steps ? INFINITY : moment.seconds);
+      moment.bytes_read += bytes_at(timeline, interval == timeline_intervals ? INFINITY : moment.seconds);
     }
   }
   return merged;

@@ -5,18 +5,18 @@
 #include <string>
 #include <vector>
 
+#include "bench/process_group.hpp"
 #include "bench/results.hpp"
-#include "bench/team.hpp"
 #include "fst/fst.hpp"
 
 namespace fst::bench {
 
 /// Plans the case and starts its devices, which it adds to `devices`. The plan's warnings go to `results`.
-Setup plan_case(const Team& team, const std::vector<std::string>& paths, const Case& planned,
+Setup plan_case(const ProcessGroup& group, const std::vector<std::string>& paths, const Case& planned,
                 std::vector<DeviceInfo>& devices, Results& results);
 
 /// Opens, plans and loads as fst-load does, and then scrubs what was loaded.
-Run run_case(const Team& team, const std::vector<std::string>& paths, const Case& measured,
+Run run_case(const ProcessGroup& group, const std::vector<std::string>& paths, const Case& measured,
              const OnProgress& on_progress);
 
 /// Zeroes resident tensors, which are ordered by rank, and what lies between those of one rank.

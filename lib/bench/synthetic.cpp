@@ -106,15 +106,15 @@ void start_shard(const std::string& path, std::size_t shard, std::span<const Wei
 }  // namespace
 
 // Delegates, so that the destructor runs even if another host has no room.
-ScratchFolder::ScratchFolder(const Team& team, const std::string& parent, std::uint64_t bytes)
+ScratchFolder::ScratchFolder(const ProcessGroup& group, const std::string& parent, std::uint64_t bytes)
     : ScratchFolder() {
   // /tmp is often in memory, where nothing can be cold.
   const std::string place = parent.empty() ? environment("TMPDIR").value_or("/var/tmp") : parent;
-  const auto paths = team.gather(team.size(), [&] {
-    if (team.rank() == team.host_leader()) path_ = make_scratch(place, bytes);
+  const auto paths = group.gather(group.size(), [&] {
+    if (group.rank() == group.host_leader()) path_ = make_scratch(place, bytes);
     return path_;
   });
-  path_ = paths[team.host_leader()];
+  path_ = paths[group.host_leader()];
 }
 
 // Every process removes it, because a launcher kills the rest as soon as one has ended. One that is beaten to

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "bench/blueprint.hpp"
-#include "bench/team.hpp"
+#include "bench/process_group.hpp"
 #include "fst/fst.hpp"
 
 namespace fst::bench {
@@ -14,7 +14,7 @@ namespace fst::bench {
 class ScratchFolder {
  public:
   /// Throws unless `parent` has room for a checkpoint of `bytes`. If empty, it is $TMPDIR or else /var/tmp.
-  ScratchFolder(const Team& team, const std::string& parent, std::uint64_t bytes);
+  ScratchFolder(const ProcessGroup& group, const std::string& parent, std::uint64_t bytes);
   ScratchFolder(const ScratchFolder&) = delete;
   ~ScratchFolder();
 

@@ -49,7 +49,7 @@ std::vector<Header> read_headers(const FileSet& set, const Options& options, Cat
   parallel_for(headers.size(), header_threads, [&](std::size_t i, const std::stop_token&) {
     try {
       headers[i] = read_header(set.paths[i], options.allow_trailing_bytes, *catalog.source);
-      apply_stamp(headers[i]);
+      parse_save_metadata(headers[i]);
       if (filter) filter->apply(i, headers[i].tensors);
     } catch (const Error& error) {
       if (error.failure() != Failure::checkpoint) throw;
@@ -71,7 +71,7 @@ void add_to_catalog(std::vector<Header>& headers, const std::string& prefix, Cat
   std::size_t count = 0;
   for (const Header& header : headers) count += header.tensors.size();
   for (Header& header : headers) {
-    if (!catalog.stamp) catalog.stamp = header.stamp;
+    if (!catalog.save_metadata) catalog.save_metadata = header.save_metadata;
     for (SourceTensor& tensor : header.tensors) {
       tensor.file = catalog.files.size();
       if (!prefix.empty()) tensor.name.insert(0, prefix);
@@ -125,7 +125,7 @@ Catalog open_catalog(const std::vector<std::string>& paths, const Options& optio
 }
 
 bool has_fnuz_cache_scales(const Catalog& catalog) {
-  if (catalog.stamp) return catalog.stamp->fnuz_cache_scales;
+  if (catalog.save_metadata) return catalog.save_metadata->fnuz_cache_scales;
   const auto holds = [&](DType type) {
     return std::ranges::count(catalog.tensors, type, &SourceTensor::dtype) > 0;
   };

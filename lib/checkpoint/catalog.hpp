@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/stamp.hpp"
+#include "checkpoint/save_metadata.hpp"
 #include "fst/options.hpp"
 #include "io/source.hpp"
 #include "sys/diagnostics.hpp"
@@ -37,11 +37,11 @@ struct Catalog {
   const Source* source = &local_source();
   std::vector<SourceFile> files;
   std::vector<std::optional<std::vector<MetadataEntry>>> metadata;  ///< by file, as written
-  std::vector<SourceTensor> tensors;  ///< by file, then offset; a name is unique within a rank
-  unsigned saved_tp = 0;              ///< not 0 if the files are already split into ranks
-  std::optional<unsigned> only_rank;  ///< if of those ranks only one was opened
-  std::optional<Stamp> stamp;         ///< of the first file that --save wrote
-  bool adapter = false;               ///< a PEFT adapter, whose names only look like the base model's
+  std::vector<SourceTensor> tensors;          ///< by file, then offset; a name is unique within a rank
+  unsigned saved_tp = 0;                      ///< not 0 if the files are already split into ranks
+  std::optional<unsigned> only_rank;          ///< if of those ranks only one was opened
+  std::optional<SaveMetadata> save_metadata;  ///< of the first file that --save wrote
+  bool adapter = false;                       ///< a PEFT adapter, whose names only look like the base model's
   Diagnostics diagnostics;
 };
 

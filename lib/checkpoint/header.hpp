@@ -17,10 +17,10 @@ constexpr unsigned header_depth_limit = 127;
 
 struct Header {
   SourceFile file;
-  std::vector<SourceTensor> tensors;    ///< by offset
-  std::vector<MetadataEntry> metadata;  ///< as written: of a repeated name, the last counts
-  std::optional<Stamp> stamp;           ///< once apply_stamp() has run
-  bool has_metadata = false;            ///< perhaps an empty one
+  std::vector<SourceTensor> tensors;          ///< by offset
+  std::vector<MetadataEntry> metadata;        ///< as written: of a repeated name, the last counts
+  std::optional<SaveMetadata> save_metadata;  ///< once parse_save_metadata() has run
+  bool has_metadata = false;                  ///< perhaps an empty one
   Diagnostics diagnostics;
 };
 

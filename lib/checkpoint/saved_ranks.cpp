@@ -24,7 +24,7 @@ RankPart place_of(const std::string& path) { return rank_part_in(file_name_of(pa
        printable(one), printable(other));
 }
 
-bool same_save(const std::optional<Stamp>& one, const std::optional<Stamp>& other) {
+bool same_save(const std::optional<SaveMetadata>& one, const std::optional<SaveMetadata>& other) {
   if (!one || !other) return !one && !other;
   const bool same_rank = one->place.rank == other->place.rank;
   return one->set == other->set && one->tp == other->tp &&
@@ -35,10 +35,10 @@ bool same_save(const std::optional<Stamp>& one, const std::optional<Stamp>& othe
 std::optional<unsigned> own_rank(const std::string& any_file, const Options& options) {
   const std::optional<Launcher> launcher = find_launcher();
   if (!launcher && (!options.rank || options.tp <= 1)) return options.rank;
-  const std::optional<Stamp> stamp = peek_stamp(any_file).value_or(std::nullopt);
-  if (stamp && stamp->is_unsplit()) return std::nullopt;  // every rank is cut from the same files
+  const std::optional<SaveMetadata> saved = peek_save_metadata(any_file).value_or(std::nullopt);
+  if (saved && saved->is_unsplit()) return std::nullopt;  // every rank is cut from the same files
   if (options.rank) return options.rank;
-  const unsigned tp = stamp ? stamp->tp : options.tp;
+  const unsigned tp = saved ? saved->tp : options.tp;
   return tp > 1 && tp == launcher->world_size ? std::optional(launcher->rank) : std::nullopt;
 }
 
@@ -92,8 +92,8 @@ SavedRanks::SavedRanks(std::vector<std::string> paths, const Options& options)
     if (ranks_found_.empty() || ranks_found_.back() != place.rank) ranks_found_.push_back(place.rank);
     if (place.rank == rank_.value_or(place.rank)) {
       wanted_.push_back(std::move(path));
-    } else if (witness_.empty()) {
-      witness_ = std::move(path);
+    } else if (unwanted_file_.empty()) {
+      unwanted_file_ = std::move(path);
     }
   }
 }
@@ -110,30 +110,30 @@ unsigned SavedRanks::guess_tp(Catalog& catalog) const {
 }
 
 void SavedRanks::check(std::vector<Header>& headers, Catalog& catalog) const {
-  std::optional<Stamp> previous;
+  std::optional<SaveMetadata> previous;
   std::map<unsigned, PartsFound> found;
   for (std::size_t i = 0; i < headers.size(); ++i) {
     const RankPart place = place_of(wanted_[i]);
-    const std::optional<Stamp>& stamp = headers[i].stamp;
-    if (stamp && stamp->place != place) {
-      refuse_stamp(headers[i], fmt::format("it was saved as part {} of rank {}, and has been renamed",
-                                           stamp->place.part, stamp->place.rank));
+    const std::optional<SaveMetadata>& saved = headers[i].save_metadata;
+    if (saved && saved->place != place) {
+      refuse_save_metadata(headers[i], fmt::format("it was saved as part {} of rank {}, and has been renamed",
+                                                   saved->place.part, saved->place.rank));
     }
-    if (i > 0 && !same_save(previous, stamp)) refuse_mixture(wanted_[i - 1], wanted_[i]);
+    if (i > 0 && !same_save(previous, saved)) refuse_mixture(wanted_[i - 1], wanted_[i]);
     found[place.rank].present.insert(place.part);
-    found[place.rank].expected = stamp ? stamp->parts : place.part + 1;
+    found[place.rank].expected = saved ? saved->parts : place.part + 1;
     found[place.rank].tensors += headers[i].tensors.size();
     for (SourceTensor& tensor : headers[i].tensors) tensor.rank = place.rank;
-    previous = stamp;
+    previous = saved;
   }
   if (!previous) expect_parts_of_fullest_rank(found);
 
   // With a process a rank, nobody reads every file. If each compares its own with the first of the others,
   // one of them notices any mixture.
-  if (!witness_.empty() && (previous || headers.empty())) {
-    std::optional<Stamp> witness = peek_stamp(witness_).value_or(previous);
-    if (!headers.empty() && !same_save(previous, witness)) refuse_mixture(witness_, wanted_[0]);
-    previous = std::move(witness);
+  if (!unwanted_file_.empty() && (previous || headers.empty())) {
+    std::optional<SaveMetadata> of_other_rank = peek_save_metadata(unwanted_file_).value_or(previous);
+    if (!headers.empty() && !same_save(previous, of_other_rank)) refuse_mixture(unwanted_file_, wanted_[0]);
+    previous = std::move(of_other_rank);
   }
 
   catalog.saved_tp = previous ? previous->tp : guess_tp(catalog);

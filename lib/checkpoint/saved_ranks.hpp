@@ -28,7 +28,7 @@ class SavedRanks {
   std::optional<unsigned> rank_;
   std::vector<std::string> wanted_;
   std::vector<unsigned> ranks_found_;
-  std::string witness_;  ///< the first file of a rank that is not wanted
+  std::string unwanted_file_;  ///< the first file of a rank that is not wanted
 };
 
 }  // namespace fst

@@ -48,29 +48,29 @@ class Converter {
   void add(std::uint32_t index) {
     const SourceTensor& source = state_.catalog.tensors[index];
     const auto& [layer, rule, role] = state_.layers.of(index);
-    Item item{.name = source.name,
-              .shape = source.shape,
-              .layer = layer,
-              .rule = rule,
-              .source = index,
-              .role = role,
-              .dtype = source.dtype};
+    ConvertedTensor tensor{.name = source.name,
+                           .shape = source.shape,
+                           .layer = layer,
+                           .rule = rule,
+                           .source = index,
+                           .role = role,
+                           .dtype = source.dtype};
     if (options_.dequantize && is_scaled(*layer) && role >= Role::scale && role != Role::cache_scale) return;
-    if (options_.dequantize && is_weight(role)) dequantize(item);
-    if (options_.fp8 == Fp8::fnuz) to_fnuz(item);
-    if (options_.quantize && is_weight(role) && is_linear(*layer, vocabulary_)) return quantize(item);
+    if (options_.dequantize && is_weight(role)) dequantize(tensor);
+    if (options_.fp8 == Fp8::fnuz) to_fnuz(tensor);
+    if (options_.quantize && is_weight(role) && is_linear(*layer, vocabulary_)) return quantize(tensor);
     if (options_.dtype && role <= Role::factor && is_float(source.dtype) && source.dtype != *options_.dtype) {
-      item.conversion = Conversion::cast;
-      item.dtype = *options_.dtype;
+      tensor.conversion = Conversion::cast;
+      tensor.dtype = *options_.dtype;
     }
-    state_.items.push_back(item);
+    state_.tensors.push_back(tensor);
     constexpr std::string_view leaf = ".weight";
-    if (options_.quantize && item.shape.size() == 2 && item.name.ends_with(leaf))
-      state_.layout.unquantized_layers.insert(item.name.substr(0, item.name.size() - leaf.size()));
+    if (options_.quantize && tensor.shape.size() == 2 && tensor.name.ends_with(leaf))
+      state_.layout.unquantized_layers.insert(tensor.name.substr(0, tensor.name.size() - leaf.size()));
   }
 
   void finish() const {
-    for (const Item& item : state_.items) state_.layout.conversions.insert(item.conversion);
+    for (const ConvertedTensor& tensor : state_.tensors) state_.layout.conversions.insert(tensor.conversion);
     Diagnostics& diagnostics = state_.layout.diagnostics;
     if (options_.quantize && !state_.layout.quantized_to) {
       diagnostics.warn("nothing-quantized",
@@ -88,19 +88,19 @@ class Converter {
   }
 
  private:
-  void dequantize(Item& item) {
-    const Layer& layer = *item.layer;
+  void dequantize(ConvertedTensor& tensor) {
+    const Layer& layer = *tensor.layer;
     const auto refuse = [&](std::string_view cause) {
       fail(Failure::usage,
            "--dequantize cannot convert {}: {}. Load it as it is, or leave it out with --exclude.",
-           quote(item.name), cause);
+           quote(tensor.name), cause);
     };
     if (is_packed(layer)) {
       refuse("it is in a packed format (such as GPTQ, AWQ, MXFP4 or bitsandbytes), not plain FP8 or INT8");
     }
     if (!is_scaled(layer)) {
-      if (is_fp8(item.dtype)) refuse("the checkpoint has no scale for it, such as a weight_scale");
-      if (item.dtype == DType::i8 && item.name.ends_with("weight")) unscaled_.push_back(item.name);
+      if (is_fp8(tensor.dtype)) refuse("the checkpoint has no scale for it, such as a weight_scale");
+      if (tensor.dtype == DType::i8 && tensor.name.ends_with("weight")) unscaled_.push_back(tensor.name);
       return;
     }
     if (layer.has(Role::zero_point) && !symmetric_) refuse("it has zero points, so it may be asymmetric");
@@ -110,61 +110,61 @@ class Converter {
     if (!is_scale_type(layer.scale->dtype)) {
       refuse(fmt::format("its scales are {}, not F32, F16, BF16 or F8_E8M0", name_of(layer.scale->dtype)));
     }
-    item.conversion = Conversion::dequantize;
-    item.dtype = options_.dtype.value_or(DType::bf16);
-    item.scale_source = static_cast<std::uint32_t>(layer.scale - state_.catalog.tensors.data());
-    if (layer.weight->bytes > 0) item.grid = stored_grid(layer, block_);
+    tensor.conversion = Conversion::dequantize;
+    tensor.dtype = options_.dtype.value_or(DType::bf16);
+    tensor.scale_source = static_cast<std::uint32_t>(layer.scale - state_.catalog.tensors.data());
+    if (layer.weight->bytes > 0) tensor.grid = stored_grid(layer, block_);
   }
 
-  void to_fnuz(Item& item) const {
-    const bool of_e4m3 = weight_is(*item.layer, DType::f8_e4m3);
-    if (of_e4m3 && is_weight(item.role)) {
-      if (item.layer->scale == nullptr) {
+  void to_fnuz(ConvertedTensor& tensor) const {
+    const bool of_e4m3 = weight_is(*tensor.layer, DType::f8_e4m3);
+    if (of_e4m3 && is_weight(tensor.role)) {
+      if (tensor.layer->scale == nullptr) {
         fail(Failure::usage,
              "--fp8 fnuz cannot convert {}, which has no scale: relabelling E4M3 as E4M3FNUZ halves each "
              "value, and only doubling a weight_scale makes up for that. Use --fp8 keep, or --exclude it.",
-             quote(item.name));
+             quote(tensor.name));
       }
-      item.conversion = Conversion::to_fnuz;
-      item.dtype = DType::f8_e4m3fnuz;
-    } else if (item.role == Role::cache_scale
+      tensor.conversion = Conversion::to_fnuz;
+      tensor.dtype = DType::f8_e4m3fnuz;
+    } else if (tensor.role == Role::cache_scale
                    ? double_cache_scales_
-                   : of_e4m3 && (item.role == Role::scale || item.role == Role::input_scale)) {
-      if (!is_scale_type(item.dtype)) {
+                   : of_e4m3 && (tensor.role == Role::scale || tensor.role == Role::input_scale)) {
+      if (!is_scale_type(tensor.dtype)) {
         fail(
             Failure::usage,
             "--fp8 fnuz cannot double the scale {}: it is {}, not F32, F16, BF16 or F8_E8M0. Use --fp8 keep.",
-            quote(item.name), name_of(item.dtype));
+            quote(tensor.name), name_of(tensor.dtype));
       }
-      item.conversion = Conversion::double_scale;
+      tensor.conversion = Conversion::double_scale;
     }
   }
 
-  void quantize(Item item) {
-    const Layer& layer = *item.layer;
-    if (!is_float(item.dtype) || layer.has(Role::scale) || layer.has(Role::factor)) {
+  void quantize(ConvertedTensor tensor) {
+    const Layer& layer = *tensor.layer;
+    if (!is_float(tensor.dtype) || layer.has(Role::scale) || layer.has(Role::factor)) {
       fail(Failure::usage,
            "--quantize cannot convert {}: it is {}{}, so it is quantised already. Start from unquantised "
            "weights, or make some with --dequantize --save.",
-           quote(item.name), name_of(item.dtype), is_float(item.dtype) ? " with a scale" : "");
+           quote(tensor.name), name_of(tensor.dtype), is_float(tensor.dtype) ? " with a scale" : "");
     }
-    item.conversion = Conversion::quantize;
-    item.dtype = *options_.quantize;
-    item.grid = new_grid(layer, options_.scale);
-    state_.items.push_back(item);
-    state_.layout.quantized_to = item.dtype;
+    tensor.conversion = Conversion::quantize;
+    tensor.dtype = *options_.quantize;
+    tensor.grid = new_grid(layer, options_.scale);
+    state_.tensors.push_back(tensor);
+    state_.layout.quantized_to = tensor.dtype;
     ++state_.layout.quantized_weights;
-    if (item.name == "lm_head.weight") state_.layout.unquantized_layers.erase("lm_head");
+    if (tensor.name == "lm_head.weight") state_.layout.unquantized_layers.erase("lm_head");
 
-    std::span<std::uint64_t> shape = state_.store(item.shape);
-    shape.end()[-2] /= item.grid.block_rows;
-    shape.back() /= item.grid.block_cols;
-    item.shape = options_.scale == Scale::tensor && shape.size() == 2 ? shape.first(1) : shape;
-    item.name = state_.store(std::string(item.name) + "_scale");
-    item.role = Role::scale;
-    item.conversion = Conversion::make_scale;
-    item.dtype = DType::f32;
-    state_.items.push_back(item);
+    std::span<std::uint64_t> shape = state_.store(tensor.shape);
+    shape.end()[-2] /= tensor.grid.block_rows;
+    shape.back() /= tensor.grid.block_cols;
+    tensor.shape = options_.scale == Scale::tensor && shape.size() == 2 ? shape.first(1) : shape;
+    tensor.name = state_.store(std::string(tensor.name) + "_scale");
+    tensor.role = Role::scale;
+    tensor.conversion = Conversion::make_scale;
+    tensor.dtype = DType::f32;
+    state_.tensors.push_back(tensor);
   }
 
   LayoutState& state_;
@@ -199,7 +199,7 @@ bool is_linear(const Layer& layer, std::optional<std::uint64_t> vocabulary) {
 
 void convert(LayoutState& state, const std::vector<bool>& chosen) {
   Converter converter(state);
-  reserve_large(state.items, chosen.size() * (state.options.quantize ? 2 : 1));
+  reserve_large(state.tensors, chosen.size() * (state.options.quantize ? 2 : 1));
   for (std::uint32_t index = 0; index < chosen.size(); ++index) {
     if (chosen[index]) converter.add(index);
   }

@@ -59,8 +59,8 @@ void check_options(const Catalog& catalog, const Options& options) {
             "--quantize fp8 makes OCP FP8, which --fp8 fnuz contradicts. Use --quantize fp8-fnuz.");
   refuse_if(options.scale != Scale::channel && !options.quantize,
             "--scale chooses the scales that --quantize makes. Add --quantize, or leave --scale out.");
-  const bool sliced = catalog.saved_tp > 1 || (catalog.stamp && catalog.stamp->tp > 1);
-  refuse_if(splits_tensors(catalog, options) && catalog.stamp && !catalog.stamp->is_unsplit(),
+  const bool sliced = catalog.saved_tp > 1 || (catalog.save_metadata && catalog.save_metadata->tp > 1);
+  refuse_if(splits_tensors(catalog, options) && catalog.save_metadata && !catalog.save_metadata->is_unsplit(),
             "--tp cuts whole tensors under their own names, and this file is of ranks that are already split "
             "or fused. Name their folder, or split the original checkpoint.");
   refuse_if(
@@ -239,13 +239,13 @@ std::vector<bool> choose(const LayoutState& state) {
 }
 
 void keep_names(LayoutState& state) {
-  state.recipes.reserve(state.items.size());
-  for (std::uint32_t index = 0; index < state.items.size(); ++index) {
-    state.recipes.push_back({state.items[index].name, index});
+  state.recipes.reserve(state.tensors.size());
+  for (std::uint32_t index = 0; index < state.tensors.size(); ++index) {
+    state.recipes.push_back({state.tensors[index].name, index});
   }
   if (state.catalog.saved_tp < 2) return;
   std::ranges::stable_sort(state.recipes, {}, [&](const OutputRecipe& recipe) {
-    return state.catalog.tensors[state.items[recipe.first_item].source].rank;
+    return state.catalog.tensors[state.tensors[recipe.first_tensor].source].rank;
   });
 }
 
@@ -292,7 +292,7 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
   const ModelConfig model_config(config);
   const std::size_t users_rules = rules.rules.size();
   if (needs_rules) add_builtin_rules(catalog, options, model_config, rules, layout);
-  if (catalog.stamp && catalog.stamp->vllm_layout) {
+  if (catalog.save_metadata && catalog.save_metadata->vllm_layout) {
     for (Rule& rule : rules.rules) rule.in_out = false;  // they were transposed when they were saved
   }
   const Layers layers(catalog, rules);

@@ -87,7 +87,7 @@ struct Layout {
   std::set<std::string_view> unquantized_layers;  ///< those with a matrix, if any is quantised
   /// With a manifest to check: the outputs that the selection prevented.
   std::unordered_set<std::string> left_out;
-  /// The options that change bytes, those at their defaults left out. Manifests and saved shards record them.
+  /// The options that change bytes, those at their defaults left out. Manifests and saved files record them.
   Settings settings;
   std::uint64_t unmatched_bytes = 0;  ///< of source matrices replicated because no rule matched
   Diagnostics diagnostics;

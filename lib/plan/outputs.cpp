@@ -23,10 +23,10 @@ void check_pieces(std::uint64_t count) {
 }
 
 /// As vLLM does on ROCm: FP8 linear layers, and experts that aren't quantised.
-bool takes_padding(const Item& item) {
-  if (item.role != Role::weight || item.shape.size() < 2) return false;
-  if (item.layer->experts() != Experts::none) return is_float(item.dtype) && item.shape.size() <= 3;
-  return is_fp8(item.dtype) && is_linear(*item.layer, std::nullopt);
+bool takes_padding(const ConvertedTensor& tensor) {
+  if (tensor.role != Role::weight || tensor.shape.size() < 2) return false;
+  if (tensor.layer->experts() != Experts::none) return is_float(tensor.dtype) && tensor.shape.size() <= 3;
+  return is_fp8(tensor.dtype) && is_linear(*tensor.layer, std::nullopt);
 }
 
 /// A tensor seen as [outer, extent, inner] around an axis.
@@ -35,19 +35,19 @@ struct Around {
   std::uint64_t extent = 1;
   std::uint64_t inner = 1;
 
-  explicit Around(const Item& item) {
-    for (int axis = 0; axis < std::ssize(item.shape); ++axis) {
-      (axis < item.axis ? outer : axis == item.axis ? extent : inner) *= item.shape[axis];
+  explicit Around(const ConvertedTensor& tensor) {
+    for (int axis = 0; axis < std::ssize(tensor.shape); ++axis) {
+      (axis < tensor.axis ? outer : axis == tensor.axis ? extent : inner) *= tensor.shape[axis];
     }
   }
 };
 
-std::uint64_t extent_on(const Item& item, unsigned rank) {
-  if (item.slicing != nullptr) return item.slicing->extent(rank);
-  return item.axis == no_axis ? 1 : item.shape[item.axis];
+std::uint64_t extent_on(const ConvertedTensor& tensor, unsigned rank) {
+  if (tensor.slicing != nullptr) return tensor.slicing->extent(rank);
+  return tensor.axis == no_axis ? 1 : tensor.shape[tensor.axis];
 }
 
-/// Where a range of an item goes: to `at` along its axis, in a tensor that starts at `base`.
+/// Where a range of a tensor goes: to `at` along its axis, in an output that starts at `base`.
 struct Destination {
   std::uint64_t base = 0;
   std::uint64_t at = 0;
@@ -76,7 +76,7 @@ class OutputMaker {
       // A saved folder's recipes come sorted by rank.
       for (index = saved ? index : 0; index < state_.recipes.size(); ++index) {
         const OutputRecipe& recipe = state_.recipes[index];
-        if (saved && state_.catalog.tensors[state_.items[recipe.first_item].source].rank != rank) break;
+        if (saved && state_.catalog.tensors[state_.tensors[recipe.first_tensor].source].rank != rank) break;
         add(recipe, rank, latest_[index]);
       }
     }
@@ -87,11 +87,11 @@ class OutputMaker {
     std::uint64_t outputs = 0;
     std::uint64_t rects = 0;
     for (const OutputRecipe& recipe : state_.recipes) {
-      outputs += recipe.depth == 0 && state_.items[recipe.first_item].expert_ranks != nullptr ? 1 : ranks;
+      outputs += recipe.depth == 0 && state_.tensors[recipe.first_tensor].expert_ranks != nullptr ? 1 : ranks;
     }
-    for (const Item& item : state_.items) {
-      rects += (item.expert_ranks != nullptr ? 1 : ranks) *
-               (item.slicing != nullptr ? item.slicing->strips.size() : 1);
+    for (const ConvertedTensor& tensor : state_.tensors) {
+      rects += (tensor.expert_ranks != nullptr ? 1 : ranks) *
+               (tensor.slicing != nullptr ? tensor.slicing->strips.size() : 1);
     }
     check_pieces(std::max(outputs, rects));
     reserve_large(outputs_, outputs);
@@ -99,8 +99,8 @@ class OutputMaker {
   }
 
   void add(const OutputRecipe& recipe, unsigned rank, LatestShape& latest) {
-    const Item* items = &state_.items[recipe.first_item];
-    const Item& first = items[0];
+    const ConvertedTensor* tensors = &state_.tensors[recipe.first_tensor];
+    const ConvertedTensor& first = tensors[0];
     Range experts{0, std::max(recipe.depth, 1U)};
     if (first.expert_ranks != nullptr) {
       const Range held = first.expert_ranks->strips[0].of(rank);
@@ -109,7 +109,7 @@ class OutputMaker {
       if (recipe.depth > 0) experts = held;
     }
     std::uint64_t extent = 0;
-    for (std::uint32_t slot = 0; slot < recipe.width; ++slot) extent += extent_on(items[slot], rank);
+    for (std::uint32_t slot = 0; slot < recipe.width; ++slot) extent += extent_on(tensors[slot], rank);
 
     const Shape shape = shape_of(first, extent, recipe.depth > 0 ? experts.size() : 0, latest);
     const std::uint64_t count = element_count(shape);
@@ -128,57 +128,59 @@ class OutputMaker {
     for (std::uint64_t expert = experts.begin; count > 0 && expert < experts.end; ++expert) {
       if (expert > experts.begin) to.base += count / experts.size();
       to.at = 0;
-      for (const Item& item : std::span(items + expert * recipe.width, recipe.width)) place(item, rank, to);
+      for (const ConvertedTensor& tensor : std::span(tensors + expert * recipe.width, recipe.width))
+        place(tensor, rank, to);
     }
     output.rect_count = static_cast<std::uint32_t>(rects_.size()) - output.first_rect;
   }
 
-  Shape shape_of(const Item& item, std::uint64_t extent, std::uint64_t experts, LatestShape& latest) {
-    if (item.axis == no_axis && experts == 0 && !item.transposed) return item.shape;
+  Shape shape_of(const ConvertedTensor& tensor, std::uint64_t extent, std::uint64_t experts,
+                 LatestShape& latest) {
+    if (tensor.axis == no_axis && experts == 0 && !tensor.transposed) return tensor.shape;
     if (!latest.shape.empty() && latest.extent == extent && latest.experts == experts) return latest.shape;
-    shape_.assign(item.shape.begin(), item.shape.end());
-    if (item.axis != no_axis) shape_[item.axis] = extent;
-    if (item.transposed) std::swap(shape_.end()[-2], shape_.back());
+    shape_.assign(tensor.shape.begin(), tensor.shape.end());
+    if (tensor.axis != no_axis) shape_[tensor.axis] = extent;
+    if (tensor.transposed) std::swap(shape_.end()[-2], shape_.back());
     if (experts > 0) shape_.insert(shape_.begin(), experts);
     latest = {extent, experts, state_.store(shape_)};
     return latest.shape;
   }
 
-  void place(const Item& item, unsigned rank, Destination& to) {
-    const Around source(item);
-    const std::uint64_t after = to.at + extent_on(item, rank);
-    if (item.slicing != nullptr) {
-      for (const Strip& strip : item.slicing->strips) {
+  void place(const ConvertedTensor& tensor, unsigned rank, Destination& to) {
+    const Around source(tensor);
+    const std::uint64_t after = to.at + extent_on(tensor, rank);
+    if (tensor.slicing != nullptr) {
+      for (const Strip& strip : tensor.slicing->strips) {
         const Range range = strip.of(rank);
-        copy(item, source, range, to);
+        copy(tensor, source, range, to);
         to.at += range.size();
       }
-    } else if (rank == 0 || !item.first_rank_only) {
-      copy(item, source, {0, source.extent}, to);
+    } else if (rank == 0 || !tensor.first_rank_only) {
+      copy(tensor, source, {0, source.extent}, to);
     }
     to.at = after;
   }
 
   /// A rectangle of the newest output. Like outputs, rectangles are filled where they stay: copying a struct
   /// that was just written stalls until every earlier store, to cold memory too, has landed.
-  CopyRect& add_rect(const Item& item) {
+  CopyRect& add_rect(const ConvertedTensor& tensor) {
     CopyRect& rect = rects_.emplace_back();
-    rect.source = item.source;
+    rect.source = tensor.source;
     rect.output = static_cast<std::uint32_t>(outputs_.size() - 1);
-    rect.conversion = item.conversion;
-    rect.scale_source = item.scale_source;
-    rect.grid = item.grid;
+    rect.conversion = tensor.conversion;
+    rect.scale_source = tensor.scale_source;
+    rect.grid = tensor.grid;
     return rect;
   }
 
-  void copy(const Item& item, const Around& source, Range range, const Destination& to) {
+  void copy(const ConvertedTensor& tensor, const Around& source, Range range, const Destination& to) {
     if (range.size() == 0) return;
-    if (item.transposed) return copy_transposed(item, range, to);
-    const bool keeps_rows = to.padded || item.conversion >= Conversion::dequantize;
-    const std::uint64_t row = last_dimension(item.shape);
-    const bool along_rows = item.axis != no_axis && item.axis == std::ssize(item.shape) - 1;
+    if (tensor.transposed) return copy_transposed(tensor, range, to);
+    const bool keeps_rows = to.padded || tensor.conversion >= Conversion::dequantize;
+    const std::uint64_t row = last_dimension(tensor.shape);
+    const bool along_rows = tensor.axis != no_axis && tensor.axis == std::ssize(tensor.shape) - 1;
     if (!keeps_rows || along_rows) {
-      CopyRect& rect = add_rect(item);
+      CopyRect& rect = add_rect(tensor);
       rect.source_cols = source.extent * source.inner;
       rect.rows = source.outer;
       rect.col = range.begin * source.inner;
@@ -191,7 +193,7 @@ class OutputMaker {
     check_pieces(rects_.size() + source.outer);
     const std::uint64_t rows_an_entry = source.inner / row;
     for (std::uint64_t outer = 0; outer < source.outer; ++outer) {
-      CopyRect& rect = add_rect(item);
+      CopyRect& rect = add_rect(tensor);
       rect.source_cols = rect.cols = rect.to_pitch = row;
       rect.rows = range.size() * rows_an_entry;
       rect.row = (outer * source.extent + range.begin) * rows_an_entry;
@@ -199,23 +201,23 @@ class OutputMaker {
     }
   }
 
-  void copy_transposed(const Item& item, Range range, const Destination& to) {
+  void copy_transposed(const ConvertedTensor& tensor, Range range, const Destination& to) {
     // As [matrices, rows, columns]: the ranges in the source, their places, and the destination's extents.
-    const bool stack = item.shape.size() == 3;
-    const std::uint64_t rows = item.shape.end()[-2];
-    std::array<std::uint64_t, 3> extents = {stack ? item.shape[0] : 1, rows, item.shape.back()};
+    const bool stack = tensor.shape.size() == 3;
+    const std::uint64_t rows = tensor.shape.end()[-2];
+    std::array<std::uint64_t, 3> extents = {stack ? tensor.shape[0] : 1, rows, tensor.shape.back()};
     std::array<Range, 3> from = {{{0, extents[0]}, {0, extents[1]}, {0, extents[2]}}};
     std::array<std::uint64_t, 3> at = {};
-    if (item.axis != no_axis) {
-      const int axis = item.axis + (stack ? 0 : 1);
+    if (tensor.axis != no_axis) {
+      const int axis = tensor.axis + (stack ? 0 : 1);
       from[axis] = range;
       at[axis] = to.at;
       extents[axis] = to.extent;
     }
     check_pieces(rects_.size() + from[0].size());
     for (std::uint64_t matrix = 0; matrix < from[0].size(); ++matrix) {
-      CopyRect& rect = add_rect(item);
-      rect.source_cols = item.shape.back();
+      CopyRect& rect = add_rect(tensor);
+      rect.source_cols = tensor.shape.back();
       rect.row = (from[0].begin + matrix) * rows + from[1].begin;
       rect.rows = from[1].size();
       rect.col = from[2].begin;

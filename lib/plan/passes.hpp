@@ -21,12 +21,12 @@ using Shape = std::span<const std::uint64_t>;
 constexpr int no_axis = -1;
 
 /// A whole tensor after its conversion: one of the checkpoint's, or the scales that --quantize makes.
-struct Item {
+struct ConvertedTensor {
   std::string_view name;
   Shape shape;
   const Layer* layer = nullptr;
   const Rule* rule = nullptr;
-  const Slicing* slicing = nullptr;       ///< of `axis`; null if a rank that has the item has all of it
+  const Slicing* slicing = nullptr;       ///< of `axis`; null if a rank that has the tensor has all of it
   const Slicing* expert_ranks = nullptr;  ///< which experts each rank has, if they are not shared
   std::uint32_t source = 0;
   std::uint32_t scale_source = 0;
@@ -39,12 +39,13 @@ struct Item {
   bool first_rank_only = false;  ///< zeros on the others
 };
 
-/// How every rank makes one output: from consecutive items, side by side along their axis.
+/// How every rank makes one output: from consecutive converted tensors, side by side along their axis.
 struct OutputRecipe {
   std::string_view name;
-  std::uint32_t first_item = 0;
-  std::uint32_t width = 1;  ///< items side by side
-  std::uint32_t depth = 0;  ///< if not 0, so many experts of `width` items each, along a new first dimension
+  std::uint32_t first_tensor = 0;
+  std::uint32_t width = 1;  ///< tensors side by side
+  std::uint32_t depth =
+      0;  ///< if not 0, so many experts of `width` tensors each, along a new first dimension
 };
 
 /// What the passes read, and what each leaves for the next.
@@ -56,7 +57,7 @@ struct LayoutState {
   const RuleSet& rules;
   const Layers& layers;
   Layout& layout;
-  std::vector<Item> items;
+  std::vector<ConvertedTensor> tensors;
   std::vector<OutputRecipe> recipes;
 
   /// These copy into the layout's storage.
@@ -70,13 +71,13 @@ struct LayoutState {
   [[nodiscard]] std::uint64_t numbered_experts() const;
 };
 
-/// The dimensions of an item that follow its layer's outputs and inputs.
+/// The dimensions of a tensor that follow its layer's outputs and inputs.
 struct Axes {
   int out = no_axis;
   int in = no_axis;
 };
 
-Axes axes_of(const Item& item);
+Axes axes_of(const ConvertedTensor& tensor);
 
 /// Whether a layer's weight multiplies activations, and is no embedding, norm, router or head.
 bool is_linear(const Layer& layer, std::optional<std::uint64_t> vocabulary);
@@ -84,16 +85,16 @@ bool is_linear(const Layer& layer, std::optional<std::uint64_t> vocabulary);
 /// The tensors that vLLM loads and that the selection chooses, by either of their names.
 std::vector<bool> choose_for_vllm(const LayoutState& state);
 
-/// Makes an item of each chosen tensor of the catalog, and decides its conversion.
+/// Decides the conversion of each chosen tensor of the catalog, and adds the result to `tensors`.
 void convert(LayoutState& state, const std::vector<bool>& chosen);
 
 /// Merges the last two dimensions of MXFP4's blocks.
 void flatten_blocks_for_vllm(LayoutState& state);
 
-/// Decides how ranks share each item.
+/// Decides how ranks share each tensor.
 void shard(LayoutState& state, Slicer& slicer);
 
-/// Makes the recipes under vLLM's names, and reorders the items to suit.
+/// Makes the recipes under vLLM's names, and reorders the tensors to suit.
 void fuse_for_vllm(LayoutState& state);
 
 /// Writes every rank's outputs and their rectangles.

@@ -12,7 +12,9 @@ namespace {
 
 constexpr std::uint64_t mxfp4_group = 32;
 
-bool is_stacked(const Item& item) { return item.rule != nullptr && item.rule->experts == Experts::stacked; }
+bool is_stacked(const ConvertedTensor& tensor) {
+  return tensor.rule != nullptr && tensor.rule->experts == Experts::stacked;
+}
 
 bool is_scale_like(Role role) {
   return role == Role::factor || role == Role::scale || role == Role::zero_point;
@@ -35,20 +37,20 @@ class Sharder {
         kernel_layout_(state.config.has_kernel_layout()),
         experts_(state.options.ep ? state.numbered_experts() : 0) {}
 
-  void share(Item& item) {
-    if (state_.options.ep && item.layer->expert) {
-      item.expert_ranks = slicer_.slice({&whole_experts(), experts_}, item.name, item.shape);
-    } else if (state_.options.ep && is_stacked(item)) {
-      const SourceTensor* weight = item.layer->weight;
-      const bool one_an_expert = !item.shape.empty() && (weight == nullptr || weight->shape.empty() ||
-                                                         item.shape[0] == weight->shape[0]);
-      if (one_an_expert) cut_along(item, 0, {&whole_experts(), item.shape[0]});
-    } else if (item.rule == nullptr || item.rule->split == Split::unknown) {
-      if (item.shape.size() >= 2 && item.conversion != Conversion::make_scale) {
-        state_.layout.unmatched_bytes += state_.catalog.tensors[item.source].bytes;
+  void share(ConvertedTensor& tensor) {
+    if (state_.options.ep && tensor.layer->expert) {
+      tensor.expert_ranks = slicer_.slice({&whole_experts(), experts_}, tensor.name, tensor.shape);
+    } else if (state_.options.ep && is_stacked(tensor)) {
+      const SourceTensor* weight = tensor.layer->weight;
+      const bool one_an_expert = !tensor.shape.empty() && (weight == nullptr || weight->shape.empty() ||
+                                                           tensor.shape[0] == weight->shape[0]);
+      if (one_an_expert) cut_along(tensor, 0, {&whole_experts(), tensor.shape[0]});
+    } else if (tensor.rule == nullptr || tensor.rule->split == Split::unknown) {
+      if (tensor.shape.size() >= 2 && tensor.conversion != Conversion::make_scale) {
+        state_.layout.unmatched_bytes += state_.catalog.tensors[tensor.source].bytes;
       }
-    } else if (item.rule->split != Split::replicate) {
-      split_by_rule(item);
+    } else if (tensor.rule->split != Split::replicate) {
+      split_by_rule(tensor);
     }
   }
 
@@ -58,68 +60,68 @@ class Sharder {
     return segments;
   }
 
-  void split_by_rule(Item& item) {
-    const Layer& layer = *item.layer;
+  void split_by_rule(ConvertedTensor& tensor) {
+    const Layer& layer = *tensor.layer;
     if (layer.has(Role::opaque) || (layer.has(Role::qweight) && kernel_layout_)) {
       fail(Failure::usage,
            "{} cannot be split: it is packed for one kernel (by bitsandbytes, or AWQ other than GEMM). Use "
            "another quantisation of the model. TP sizes that work: 1.",
-           quote(item.name));
+           quote(tensor.name));
     }
-    if (is_stacked(item) && is_weight(item.role) && item.shape.size() < 3) {
+    if (is_stacked(tensor) && is_weight(tensor.role) && tensor.shape.size() < 3) {
       fail(Failure::usage,
            "The rule {} calls {} {} a stack of experts, which has three dimensions. Give --rules.",
-           quote(item.rule->label), quote(item.name), format_shape(item.shape));
+           quote(tensor.rule->label), quote(tensor.name), format_shape(tensor.shape));
     }
-    const bool by_rows = item.rule->split == Split::row;
-    item.first_rank_only = item.role == Role::bias && item.rule->bias_on_first_rank;
-    const int axis = by_rows ? axes_of(item).in : axes_of(item).out;
+    const bool by_rows = tensor.rule->split == Split::row;
+    tensor.first_rank_only = tensor.role == Role::bias && tensor.rule->bias_on_first_rank;
+    const int axis = by_rows ? axes_of(tensor).in : axes_of(tensor).out;
     if (axis == no_axis) return;
 
-    Cut cut{&item.rule->segments, item.shape[axis]};
-    cut.unpacked = item.role == Role::weight && !by_rows;
+    Cut cut{&tensor.rule->segments, tensor.shape[axis]};
+    cut.unpacked = tensor.role == Role::weight && !by_rows;
     if (layer.has(Role::packed)) cut.group = mxfp4_group;
-    if (is_scale_like(item.role) && item.rule == layer.rule) {
+    if (is_scale_like(tensor.role) && tensor.rule == layer.rule) {
       // Scattered groups: any rank's inputs may belong to any of them.
       if (by_rows && layer.has(Role::group_index) && (reordered_ || !layer.has(Role::qweight))) return;
-      if (!in_blocks(item, axis, cut) && cut.extent == 1) return;
+      if (!in_blocks(tensor, axis, cut) && cut.extent == 1) return;
     }
-    if (item.rule->split == Split::vocabulary && cut.block == 1 && cut.extent > 0) {
+    if (tensor.rule->split == Split::vocabulary && cut.block == 1 && cut.extent > 0) {
       // Padding is counted in tokens, of which an entry may pack several.
       const std::uint64_t tokens = outputs_of(layer);
       if (tokens > cut.extent && tokens % cut.extent != 0) {
         fail(Failure::usage,
              "{} packs {} tokens unevenly into {} entries, so it can't be padded. Replicate it with --rules.",
-             quote(item.name), tokens, cut.extent);
+             quote(tensor.name), tokens, cut.extent);
       }
       if (tokens > cut.extent) cut = {cut.segments, tokens, tokens / cut.extent};
     }
-    cut_along(item, axis, cut);
+    cut_along(tensor, axis, cut);
   }
 
   /// Restates the cut of a layer's scales in its weight's values, because a last block may be partial.
-  bool in_blocks(const Item& item, int axis, Cut& cut) const {
-    const Layer& layer = *item.layer;
-    if (layer.scale != &state_.catalog.tensors[item.source] || layer.weight == nullptr ||
+  bool in_blocks(const ConvertedTensor& tensor, int axis, Cut& cut) const {
+    const Layer& layer = *tensor.layer;
+    if (layer.scale != &state_.catalog.tensors[tensor.source] || layer.weight == nullptr ||
         layer.weight->bytes == 0 || bits_of(layer.weight->dtype) != 8 || layer.weight->dtype == DType::u8 ||
-        item.shape.size() != (is_stacked(item) ? 3U : 2U) ||
-        item.shape.size() != layer.weight->shape.size()) {
+        tensor.shape.size() != (is_stacked(tensor) ? 3U : 2U) ||
+        tensor.shape.size() != layer.weight->shape.size()) {
       return false;
     }
     if (cut.extent == 1 && !format_block(layer, block_)) return false;
     cut.extent = layer.weight->shape[axis];
-    cut.block = block_of(layer, block_)[axis + 2 - item.shape.size()];
+    cut.block = block_of(layer, block_)[axis + 2 - tensor.shape.size()];
     return true;
   }
 
-  void cut_along(Item& item, int axis, Cut cut) {
+  void cut_along(ConvertedTensor& tensor, int axis, Cut cut) {
     if (cut.extent == 0) return;
-    if (bits_of(item.dtype) < 8) {
-      cut.multiple =
-          8 / std::gcd<std::uint64_t>(8, element_count(item.shape.subspan(axis + 1)) * bits_of(item.dtype));
+    if (bits_of(tensor.dtype) < 8) {
+      cut.multiple = 8 / std::gcd<std::uint64_t>(
+                             8, element_count(tensor.shape.subspan(axis + 1)) * bits_of(tensor.dtype));
     }
-    item.axis = axis;
-    item.slicing = slicer_.slice(cut, item.name, item.shape);
+    tensor.axis = axis;
+    tensor.slicing = slicer_.slice(cut, tensor.name, tensor.shape);
   }
 
   LayoutState& state_;
@@ -132,26 +134,27 @@ class Sharder {
 
 }  // namespace
 
-Axes axes_of(const Item& item) {
-  const Layer& layer = *item.layer;
-  const int first = is_stacked(item) ? 1 : 0;
-  const auto dimensions = static_cast<std::int64_t>(item.shape.size()) - first;
-  const bool own_rule = item.rule != layer.rule;
+Axes axes_of(const ConvertedTensor& tensor) {
+  const Layer& layer = *tensor.layer;
+  const int first = is_stacked(tensor) ? 1 : 0;
+  const auto dimensions = static_cast<std::int64_t>(tensor.shape.size()) - first;
+  const bool own_rule = tensor.rule != layer.rule;
   if (dimensions < 1) return {};
-  if (item.role == Role::group_index) return {.in = first};
-  if (item.role > Role::zero_point) return {};
+  if (tensor.role == Role::group_index) return {.in = first};
+  if (tensor.role > Role::zero_point) return {};
   if (dimensions >= 2) {
-    return (own_rule ? item.rule->in_out : layer.in_out()) ? Axes{first + 1, first} : Axes{first, first + 1};
+    return (own_rule ? tensor.rule->in_out : layer.in_out()) ? Axes{first + 1, first}
+                                                             : Axes{first, first + 1};
   }
-  if (own_rule || !is_scale_like(item.role)) return {.out = first};
+  if (own_rule || !is_scale_like(tensor.role)) return {.out = first};
   // A vector of scales has one a channel, or else one for each of the layers that were fused.
-  const bool one_a_channel = layer.weight == nullptr || item.shape[first] == outputs_of(layer);
+  const bool one_a_channel = layer.weight == nullptr || tensor.shape[first] == outputs_of(layer);
   return one_a_channel ? Axes{.out = first} : Axes{};
 }
 
 void shard(LayoutState& state, Slicer& slicer) {
   Sharder sharder(state, slicer);
-  for (Item& item : state.items) sharder.share(item);
+  for (ConvertedTensor& tensor : state.tensors) sharder.share(tensor);
   slicer.check();
 }
 

@@ -88,10 +88,10 @@ class Fuser {
         block_(state.config.block()) {}
 
   void run() {
-    std::vector<Item> items = std::move(state_.items);
-    state_.items.clear();
-    reserve_large(state_.items, items.size());
-    for (const Item& item : items) gather(item);
+    std::vector<ConvertedTensor> tensors = std::move(state_.tensors);
+    state_.tensors.clear();
+    reserve_large(state_.tensors, tensors.size());
+    for (const ConvertedTensor& tensor : tensors) gather(tensor);
     for (Group& group : groups_) add(group);
     if (unfused_ > 0) {
       state_.layout.diagnostics.note(
@@ -107,33 +107,34 @@ class Fuser {
   struct Group {
     std::string_view name;
     const Fusion* fusion = nullptr;
-    std::vector<std::pair<std::uint64_t, const Item*>> members;  ///< by position: expert, then slot
+    std::vector<std::pair<std::uint64_t, const ConvertedTensor*>>
+        members;  ///< by position: expert, then slot
   };
 
   [[noreturn]] static void refuse(std::string_view name, std::string_view cause) {
     fail(Failure::usage, "--layout vllm cannot make {}: {}. Use --layout hf.", quote(name), cause);
   }
 
-  void gather(const Item& item) {
-    const auto [fusion, slot] = namer_.place_of(*item.layer, item.role);
-    const std::string_view name = namer_.name_of(item.name, *item.layer, fusion);
+  void gather(const ConvertedTensor& tensor) {
+    const auto [fusion, slot] = namer_.place_of(*tensor.layer, tensor.role);
+    const std::string_view name = namer_.name_of(tensor.name, *tensor.layer, fusion);
     auto found = index_.find(name);
     if (found == index_.end()) {
-      groups_.push_back({name == item.name ? item.name : state_.store(name), fusion});
+      groups_.push_back({name == tensor.name ? tensor.name : state_.store(name), fusion});
       found = index_.emplace(groups_.back().name, groups_.size() - 1).first;
     }
     Group& group = groups_[found->second];
     if (!group.members.empty() && (fusion == nullptr || group.fusion != fusion ||
-                                   group.members[0].second->layer->experts() != item.layer->experts())) {
+                                   group.members[0].second->layer->experts() != tensor.layer->experts())) {
       refuse(name, fmt::format("both {} and {} would have that name", quote(group.members[0].second->name),
-                               quote(item.name)));
+                               quote(tensor.name)));
     }
     const std::uint64_t width = fusion == nullptr ? 0 : fusion->from.size();
-    group.members.emplace_back(item.layer->expert.value_or(0) * width + slot, &item);
+    group.members.emplace_back(tensor.layer->expert.value_or(0) * width + slot, &tensor);
   }
 
   void add(Group& group) {
-    const Item& first = *group.members[0].second;
+    const ConvertedTensor& first = *group.members[0].second;
     const auto width = static_cast<std::uint32_t>(group.fusion == nullptr ? 1 : group.fusion->from.size());
     const auto depth =
         static_cast<std::uint32_t>(group.fusion != nullptr && first.layer->expert ? experts_ : 0);
@@ -153,39 +154,41 @@ class Fuser {
     if (first.role == Role::opaque || (shared && width > 1 && !describes_inputs(first.role)))
       refuse(group.name, fmt::format("{} is packed for one kernel, or doesn't follow its weight's rows",
                                      quote(first.name)));
-    const auto start = static_cast<std::uint32_t>(state_.items.size());
+    const auto start = static_cast<std::uint32_t>(state_.tensors.size());
     state_.recipes.push_back({group.name, start, shared ? 1 : width, depth});
     for (const auto& [position, member] : group.members) {
       const bool last = position % width == width - 1;
       if (shared && !last) continue;
-      Item& item = push(*member);
-      if (per_tensor && element_count(item.shape) == 1)
-        item.shape = width == 1 ? Shape() : Shape(one_element);
-      if (!shared && width > 1) join_along(group.name, item, axis, last);
-      check_alike(group.name, state_.items[start], item, !shared && width > 1 ? axis : no_axis);
+      ConvertedTensor& tensor = push(*member);
+      if (per_tensor && element_count(tensor.shape) == 1)
+        tensor.shape = width == 1 ? Shape() : Shape(one_element);
+      if (!shared && width > 1) join_along(group.name, tensor, axis, last);
+      check_alike(group.name, state_.tensors[start], tensor, !shared && width > 1 ? axis : no_axis);
       const std::size_t in_first_expert = start + (shared ? 0 : position % width);
-      check_alike(group.name, state_.items[in_first_expert], item, no_axis);
+      check_alike(group.name, state_.tensors[in_first_expert], tensor, no_axis);
     }
   }
 
-  void join_along(std::string_view name, Item& item, int axis, bool last) const {
-    if (item.slicing != nullptr && item.axis != axis)
+  void join_along(std::string_view name, ConvertedTensor& tensor, int axis, bool last) const {
+    if (tensor.slicing != nullptr && tensor.axis != axis)
       refuse(name, "only layers split by column can be fused");
-    if (bits_of(item.dtype) < 8 && element_count(item.shape.subspan(axis)) * bits_of(item.dtype) % 8 != 0) {
-      refuse(name, fmt::format("{} ends inside a packed byte", quote(item.name)));
+    if (bits_of(tensor.dtype) < 8 &&
+        element_count(tensor.shape.subspan(axis)) * bits_of(tensor.dtype) % 8 != 0) {
+      refuse(name, fmt::format("{} ends inside a packed byte", quote(tensor.name)));
     }
-    item.axis = axis;
-    if (item.role != Role::scale || last) return;
-    const auto block = format_block(*item.layer, block_);
-    if (!block || static_cast<std::size_t>(axis) + 2 < item.shape.size()) return;
-    const std::uint64_t size = (*block)[axis + 2 - item.shape.size()];
-    if (item.layer->weight->shape[axis] % size != 0) {
-      refuse(name,
-             fmt::format("{} ends inside a quantisation block of {}", quote(item.layer->weight->name), size));
+    tensor.axis = axis;
+    if (tensor.role != Role::scale || last) return;
+    const auto block = format_block(*tensor.layer, block_);
+    if (!block || static_cast<std::size_t>(axis) + 2 < tensor.shape.size()) return;
+    const std::uint64_t size = (*block)[axis + 2 - tensor.shape.size()];
+    if (tensor.layer->weight->shape[axis] % size != 0) {
+      refuse(name, fmt::format("{} ends inside a quantisation block of {}", quote(tensor.layer->weight->name),
+                               size));
     }
   }
 
-  static void check_alike(std::string_view name, const Item& a, const Item& b, int except_axis) {
+  static void check_alike(std::string_view name, const ConvertedTensor& a, const ConvertedTensor& b,
+                          int except_axis) {
     bool alike = a.dtype == b.dtype && a.shape.size() == b.shape.size() && a.transposed == b.transposed &&
                  a.axis == b.axis && (except_axis != no_axis || a.slicing == b.slicing);
     for (int axis = 0; alike && axis < std::ssize(a.shape); ++axis) {
@@ -200,24 +203,25 @@ class Fuser {
   void add_unfused(const Group& group) {
     if (unfused_ == 0) first_unfused_ = group.members[0].second->name;
     unfused_ += group.members.size();
-    for (const auto& [position, item] : group.members) {
-      add_alone(state_.store(namer_.name_of(item->name, *item->layer, nullptr)), *item);
+    for (const auto& [position, tensor] : group.members) {
+      add_alone(state_.store(namer_.name_of(tensor->name, *tensor->layer, nullptr)), *tensor);
     }
   }
 
-  void add_alone(std::string_view name, const Item& item) {
-    state_.recipes.push_back({name, static_cast<std::uint32_t>(state_.items.size())});
-    push(item);
+  void add_alone(std::string_view name, const ConvertedTensor& tensor) {
+    state_.recipes.push_back({name, static_cast<std::uint32_t>(state_.tensors.size())});
+    push(tensor);
   }
 
-  Item& push(const Item& original) {
-    Item& item = state_.items.emplace_back(original);
-    const std::size_t dimensions = item.layer->experts() == Experts::stacked ? 3 : 2;
-    item.transposed = item.layer->in_out() && !item.layer->has(Role::qweight) &&
-                      item.rule == item.layer->rule && item.shape.size() == dimensions &&
-                      (item.role == Role::weight || item.role == Role::scale);
-    if (item.transposed && bits_of(item.dtype) < 8) refuse(item.name, "packed values can't be transposed");
-    return item;
+  ConvertedTensor& push(const ConvertedTensor& original) {
+    ConvertedTensor& tensor = state_.tensors.emplace_back(original);
+    const std::size_t dimensions = tensor.layer->experts() == Experts::stacked ? 3 : 2;
+    tensor.transposed = tensor.layer->in_out() && !tensor.layer->has(Role::qweight) &&
+                        tensor.rule == tensor.layer->rule && tensor.shape.size() == dimensions &&
+                        (tensor.role == Role::weight || tensor.role == Role::scale);
+    if (tensor.transposed && bits_of(tensor.dtype) < 8)
+      refuse(tensor.name, "packed values can't be transposed");
+    return tensor;
   }
 
   LayoutState& state_;
@@ -284,11 +288,11 @@ std::vector<bool> choose_for_vllm(const LayoutState& state) {
 }
 
 void flatten_blocks_for_vllm(LayoutState& state) {
-  for (Item& item : state.items) {
-    if (item.role != Role::packed || item.shape.size() != 4) continue;
-    const std::span<std::uint64_t> shape = state.store(item.shape.first(3));
-    shape[2] *= item.shape[3];
-    item.shape = shape;
+  for (ConvertedTensor& tensor : state.tensors) {
+    if (tensor.role != Role::packed || tensor.shape.size() != 4) continue;
+    const std::span<std::uint64_t> shape = state.store(tensor.shape.first(3));
+    shape[2] *= tensor.shape[3];
+    tensor.shape = shape;
   }
 }
 

@@ -12,7 +12,7 @@
 #include "checkpoint/file_name.hpp"
 #include "ops/crc.hpp"
 #include "save/model_files.hpp"
-#include "save/shards.hpp"
+#include "save/saved_set.hpp"
 #include "save/staging.hpp"
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
@@ -49,9 +49,9 @@ fs::path resolve_target(const std::string& folder) {
   return target;
 }
 
-class ShardSaver final : public Saver {
+class FolderSaver final : public Saver {
  public:
-  ShardSaver(const Catalog& catalog, const Layout& layout, const Options& options, std::uint64_t part_bytes)
+  FolderSaver(const Catalog& catalog, const Layout& layout, const Options& options, std::uint64_t part_bytes)
       : catalog_(catalog),
         layout_(layout),
         options_(options),
@@ -63,8 +63,9 @@ class ShardSaver final : public Saver {
     files_to_replace();
     staging_.emplace(target_, layout_.has_all_ranks() ? std::nullopt : std::optional(layout.ranks.at(0)));
     check_free_space();
-    for (const Shard& shard : set_.shards()) {
-      fs::resize_file(open_staged(shard.file_name()).path(), shard.data_offset + shard.data_bytes);
+    for (const SavedFile& saved_file : set_.saved_files()) {
+      fs::resize_file(open_staged(saved_file.file_name()).path(),
+                      saved_file.data_offset + saved_file.data_bytes);
     }
   }
 
@@ -77,9 +78,9 @@ class ShardSaver final : public Saver {
            "tensor {} has {} bytes, but was given some up to byte {}. This is a bug in fst.",
            quote(output.name), output.bytes, end);
     }
-    const ShardPlace place = set_.place_of(rows.output);
-    const std::uint64_t start = set_.shards()[place.shard].data_offset + place.offset + rows.offset;
-    const std::shared_ptr<const File> file = shard_file(place.shard);
+    const SavedPlace place = set_.place_of(rows.output);
+    const std::uint64_t start = set_.saved_files()[place.saved_file].data_offset + place.offset + rows.offset;
+    const std::shared_ptr<const File> file = opened(place.saved_file);
     const std::uint64_t run = rows.pitch == rows.row_bytes ? rows.rows : 1;
     for (std::uint64_t row = 0; row < rows.rows; row += run) {
       file->write(start + (row * rows.pitch), {rows.data + (row * rows.row_bytes), run * rows.row_bytes});
@@ -102,11 +103,11 @@ class ShardSaver final : public Saver {
         names.push_back(file.name);
       }
       // Backwards, since no reader takes a folder for complete without the first part of its first rank.
-      for (const Shard& shard : std::views::reverse(set_.shards())) {
-        finish_staged(shard.file_name(), set_.header(shard, crcs));
-        names.push_back(shard.file_name());
+      for (const SavedFile& saved_file : std::views::reverse(set_.saved_files())) {
+        finish_staged(saved_file.file_name(), set_.header(saved_file, crcs));
+        names.push_back(saved_file.file_name());
       }
-      open_shards_.clear();
+      open_files_.clear();
       staging_->publish(names, files_to_replace());  // asked again: a long save gives a folder time to change
       staging_.reset();
     });
@@ -114,12 +115,12 @@ class ShardSaver final : public Saver {
                                   ? format_count(layout_.tp, "rank")
                                   : fmt::format("rank {} of {}", layout_.ranks[0], layout_.tp);
     return fmt::format("saved {} to {}: {} in {}", ranks, printable(options_.save),
-                       format_bytes(set_.total_bytes()), format_count(set_.shards().size(), "file"));
+                       format_bytes(set_.total_bytes()), format_count(set_.saved_files().size(), "file"));
   }
 
  private:
-  using OpenShard = std::pair<std::uint32_t, std::shared_ptr<const File>>;
-  static constexpr std::size_t most_open_shards = 16;
+  using OpenedFile = std::pair<std::uint32_t, std::shared_ptr<const File>>;
+  static constexpr std::size_t most_open_files = 16;
 
   [[noreturn]] void fail_over_input(const fs::path& input) const {
     fail(
@@ -171,8 +172,8 @@ class ShardSaver final : public Saver {
         if (place->rank < layout_.tp && !std::ranges::binary_search(layout_.ranks, place->rank)) {
           // Another process's to write. With --force, it may yet replace what is there.
           if (options_.force || place->part != 0) continue;
-          const std::optional<Stamp> stamp = peek_stamp(entry.path()).value_or(std::nullopt);
-          if (stamp && stamp->set == set_.id()) continue;
+          const std::optional<SaveMetadata> saved = peek_save_metadata(entry.path()).value_or(std::nullopt);
+          if (saved && saved->set == set_.id()) continue;
         }
       } else {
         refuse_other_weights(entry.path());
@@ -219,13 +220,13 @@ class ShardSaver final : public Saver {
     file.sync();
   }
 
-  std::shared_ptr<const File> shard_file(std::uint32_t shard) {
+  std::shared_ptr<const File> opened(std::uint32_t saved_file) {
     const std::lock_guard guard(mutex_);
-    const auto found = std::ranges::find(open_shards_, shard, &OpenShard::first);
-    if (found != open_shards_.end()) return found->second;
-    if (open_shards_.size() == most_open_shards) open_shards_.pop_front();
-    auto file = std::make_shared<const File>(open_staged(set_.shards()[shard].file_name()));
-    return open_shards_.emplace_back(shard, std::move(file)).second;
+    const auto found = std::ranges::find(open_files_, saved_file, &OpenedFile::first);
+    if (found != open_files_.end()) return found->second;
+    if (open_files_.size() == most_open_files) open_files_.pop_front();
+    auto file = std::make_shared<const File>(open_staged(set_.saved_files()[saved_file].file_name()));
+    return open_files_.emplace_back(saved_file, std::move(file)).second;
   }
 
   [[nodiscard]] std::vector<std::uint32_t> checked_crcs(std::span<const Tensor> tensors) const {
@@ -248,12 +249,12 @@ class ShardSaver final : public Saver {
   const Layout& layout_;
   const Options& options_;
   fs::path target_;
-  ShardSet set_;
+  SavedSet set_;
   std::vector<ModelFile> model_files_;
   std::vector<std::atomic<std::uint32_t>> linear_crcs_;  ///< by output
   std::optional<Staging> staging_;
   std::mutex mutex_;
-  std::deque<OpenShard> open_shards_;  ///< the most recently opened; guarded by mutex_
+  std::deque<OpenedFile> open_files_;  ///< the most recently opened; guarded by mutex_
 };
 
 }  // namespace
@@ -261,7 +262,7 @@ class ShardSaver final : public Saver {
 std::unique_ptr<Saver> make_saver(const Catalog& catalog, const Layout& layout, const Options& options,
                                   std::uint64_t part_bytes) {
   return saving_to(options.save,
-                   [&] { return std::make_unique<ShardSaver>(catalog, layout, options, part_bytes); });
+                   [&] { return std::make_unique<FolderSaver>(catalog, layout, options, part_bytes); });
 }
 
 }  // namespace fst

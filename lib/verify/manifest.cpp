@@ -140,7 +140,7 @@ Manifest read_manifest(const Options& options, const Catalog& catalog, const Lay
   Manifest manifest =
       parse_manifest(read_text_file(options.check, manifest_limit_bytes, Failure::usage), options.check);
   // Saved ranks have the settings of their save in their bytes, so only the checksums can tell.
-  if (catalog.saved_tp != 0 || catalog.stamp) return manifest;
+  if (catalog.saved_tp != 0 || catalog.save_metadata) return manifest;
   const std::string recorded = describe_settings(manifest.settings);
   if (const std::string current = describe_settings(layout.settings); recorded != current) {
     fail(Failure::usage,

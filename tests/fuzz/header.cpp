@@ -15,7 +15,7 @@ void fst::test::fuzz(const std::string& input) {
     file_bytes += GiB;
   }
   Header header = parse_header(start + input, file_bytes, "fuzz", true);
-  apply_stamp(header);
+  parse_save_metadata(header);
 
   std::set<std::string> names;
   std::uint64_t end = header.file.data_offset;

@@ -10,8 +10,8 @@
 #include <set>
 
 #include "checkpoint/header.hpp"
+#include "save/saved_set.hpp"
 #include "save/saver.hpp"
-#include "save/shards.hpp"
 #include "support/catch.hpp"
 #include "support/temporary_folder.hpp"
 #include "sys/fail.hpp"
@@ -89,7 +89,7 @@ struct SaveCase : TemporaryFolder {
   }
 
   [[nodiscard]] std::string metadata(unsigned rank, unsigned part, std::string_view key) const {
-    const Header header = read_header(root / "out" / Shard{rank, part}.file_name(), false);
+    const Header header = read_header(root / "out" / SavedFile{rank, part}.file_name(), false);
     const auto entry = std::ranges::find(header.metadata, key, &MetadataEntry::name);
     return entry == header.metadata.end() ? "" : entry->value;
   }
@@ -133,7 +133,7 @@ TEST_CASE("the chosen names are part of a saved set's identity, in any order") {
   SaveCase save(1);
   const auto id_with = [&](std::optional<std::vector<std::string>> names) {
     save.options.names = std::move(names);
-    return ShardSet(save.catalog, save.layout, save.options, 1000).id();
+    return SavedSet(save.catalog, save.layout, save.options, 1000).id();
   };
   using Names = std::vector<std::string>;
   CHECK(id_with(Names{"a", "b"}) == id_with(Names{"b", "a", "a"}));
@@ -190,7 +190,7 @@ TEST_CASE("output that appears during a save still needs --force") {
   SaveCase save(1);
   const auto saver = make_saver(save.catalog, save.layout, save.options);
   std::filesystem::create_directory(save.options.save);
-  const std::string path = save.root / "out" / Shard{}.file_name();
+  const std::string path = save.root / "out" / SavedFile{}.file_name();
   replace_file(path, "theirs");
   CHECK(contains(message_of(Failure::usage, [&] { saver->commit({}); }), "--force"));
   CHECK(read_text_file(path, KiB, Failure::system) == "theirs");
@@ -201,7 +201,7 @@ TEST_CASE("long names start a new part before a header nears the format's limit"
   Layout layout;
   layout.ranks = {0};
   layout.outputs.assign(2, {.name = name, .bytes = 1});
-  CHECK(ShardSet({}, layout, {}, GiB).shards().size() == 2);
+  CHECK(SavedSet({}, layout, {}, GiB).saved_files().size() == 2);
 }
 
 }  // namespace fst::test

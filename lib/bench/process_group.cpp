@@ -1,4 +1,4 @@
-#include "bench/team.hpp"
+#include "bench/process_group.hpp"
 
 #include <sys/utsname.h>
 
@@ -11,13 +11,14 @@
 
 namespace fst::bench {
 
-Team::Team(Transport* transport, std::function<void()> poll) : transport_(transport), poll_(std::move(poll)) {
+ProcessGroup::ProcessGroup(Transport* transport, std::function<void()> poll)
+    : transport_(transport), poll_(std::move(poll)) {
   utsname names{};
   uname(&names);
   hosts_ = gather(size(), [&] { return printable(names.nodename); });
 }
 
-Transport* Team::find_transport() {
+Transport* ProcessGroup::find_transport() {
   const auto launcher = find_launcher();
   if (!launcher || launcher->world_size == 1 || launcher->name == "torchrun") return nullptr;
   Transport* transport = nullptr;
@@ -40,7 +41,7 @@ Transport* Team::find_transport() {
   return transport;
 }
 
-std::vector<unsigned> Team::neighbours(unsigned processes) const {
+std::vector<unsigned> ProcessGroup::neighbours(unsigned processes) const {
   std::vector<unsigned> ranks;
   for (unsigned other = 0; other < processes; ++other) {
     if (hosts_[other] == hosts_[rank()]) ranks.push_back(other);
@@ -48,7 +49,8 @@ std::vector<unsigned> Team::neighbours(unsigned processes) const {
   return ranks;
 }
 
-std::vector<std::string> Team::gather(unsigned processes, const std::function<std::string()>& work) const {
+std::vector<std::string> ProcessGroup::gather(unsigned processes,
+                                              const std::function<std::string()>& work) const {
   std::string mine(1, '\0');  // an exit code, then the result or the error
   try {
     if (rank() < processes) mine += work();
@@ -67,20 +69,20 @@ std::vector<std::string> Team::gather(unsigned processes, const std::function<st
     const auto culprit = worst - all.begin();
     const bool everywhere = std::ranges::count(all, *worst) == processes;
     const std::string where = everywhere ? "" : fmt::format("rank {} on {}: ", culprit, hosts_[culprit]);
-    throw TeamError(static_cast<Failure>(worst->front()), where + worst->substr(1));
+    throw GroupError(static_cast<Failure>(worst->front()), where + worst->substr(1));
   }
   for (std::string& message : all) message.erase(0, 1);
   return all;
 }
 
-void Team::together(unsigned processes, const std::function<void()>& work) const {
+void ProcessGroup::together(unsigned processes, const std::function<void()>& work) const {
   gather(processes, [&] {
     work();
     return std::string();
   });
 }
 
-void Team::barrier() const {
+void ProcessGroup::barrier() const {
   together(size(), [] {});
 }
 

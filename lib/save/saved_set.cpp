@@ -1,4 +1,4 @@
-#include "save/shards.hpp"
+#include "save/saved_set.hpp"
 
 #include <algorithm>
 #include <set>
@@ -48,7 +48,7 @@ std::string settings_text(const Catalog& catalog, const Layout& layout, const Op
   for (const std::string& pattern : options.include) words.push_back("include=" + pattern);
   for (const std::string& pattern : options.exclude) words.push_back("exclude=" + pattern);
   if (options.names) words.push_back(names_setting(*options.names));
-  const std::string earlier = catalog.stamp ? catalog.stamp->settings : "";
+  const std::string earlier = catalog.save_metadata ? catalog.save_metadata->settings : "";
   return earlier + (earlier.empty() || words.empty() ? "" : "; ") + join(words, " ");
 }
 
@@ -58,7 +58,7 @@ std::string set_id(const Catalog& catalog, unsigned tp, std::string_view setting
   id.add(settings);
   if (catalog.saved_tp != 0) {
     // Each host may hold only its own rank of the source, so the tensors it sees don't name the set.
-    id.add(catalog.stamp ? catalog.stamp->set : "");
+    id.add(catalog.save_metadata ? catalog.save_metadata->set : "");
     return id.hex();
   }
   for (const SourceTensor& tensor : catalog.tensors) {
@@ -75,84 +75,85 @@ std::uint64_t header_cost(const Output& output) {
   return (12 * output.name.size()) + (22 * output.shape.size()) + 160;
 }
 
-std::vector<Shard> fill_shards(const Layout& layout, std::uint64_t part_bytes) {
-  std::vector<Shard> shards;
+std::vector<SavedFile> fill_files(const Layout& layout, std::uint64_t part_bytes) {
+  std::vector<SavedFile> saved_files;
   std::uint32_t next = 0;
   for (const unsigned rank : layout.ranks) {
-    shards.push_back({.rank = rank});
+    saved_files.push_back({.rank = rank});
     std::uint64_t cost = 0;
     for (; next < layout.outputs.size() && layout.outputs[next].rank == rank; ++next) {
       const Output& output = layout.outputs[next];
-      const bool fits = shards.back().data_bytes + output.bytes <= part_bytes &&
+      const bool fits = saved_files.back().data_bytes + output.bytes <= part_bytes &&
                         cost + header_cost(output) <= header_budget;
-      if (!fits && !shards.back().outputs.empty()) {
-        shards.push_back({.rank = rank, .part = shards.back().part + 1});
+      if (!fits && !saved_files.back().outputs.empty()) {
+        saved_files.push_back({.rank = rank, .part = saved_files.back().part + 1});
         cost = 0;
       }
-      shards.back().outputs.push_back(next);
-      shards.back().data_bytes += output.bytes;
+      saved_files.back().outputs.push_back(next);
+      saved_files.back().data_bytes += output.bytes;
       cost += header_cost(output);
     }
   }
-  return shards;
+  return saved_files;
 }
 
 }  // namespace
 
-ShardSet::ShardSet(const Catalog& catalog, const Layout& layout, const Options& options,
+SavedSet::SavedSet(const Catalog& catalog, const Layout& layout, const Options& options,
                    std::uint64_t part_bytes)
     : layout_(layout),
-      stamp_{
+      shared_metadata_{
           .tp = layout.tp,
           .settings = settings_text(catalog, layout, options),
-          .vllm_layout = layout.fused || (catalog.stamp ? catalog.stamp->vllm_layout : catalog.saved_tp != 0),
+          .vllm_layout = layout.fused ||
+                         (catalog.save_metadata ? catalog.save_metadata->vllm_layout : catalog.saved_tp != 0),
           .fnuz_cache_scales = options.fp8 == Fp8::fnuz || has_fnuz_cache_scales(catalog)},
-      shards_(fill_shards(layout, part_bytes)),
+      saved_files_(fill_files(layout, part_bytes)),
       places_(layout.outputs.size()) {
-  stamp_.set = set_id(catalog, layout.tp, stamp_.settings);
+  shared_metadata_.set = set_id(catalog, layout.tp, shared_metadata_.settings);
   const std::vector<std::uint32_t> blank_crcs(layout.outputs.size());
-  for (std::uint32_t index = 0; index < shards_.size(); ++index) {
-    Shard& shard = shards_[index];
+  for (std::uint32_t index = 0; index < saved_files_.size(); ++index) {
+    SavedFile& saved_file = saved_files_[index];
     // Widest first aligns every tensor to its element size, with no gaps, which the format forbids.
-    std::ranges::sort(shard.outputs, {}, [&](std::uint32_t output) {
+    std::ranges::sort(saved_file.outputs, {}, [&](std::uint32_t output) {
       return std::pair(64 - bits_of(layout.outputs[output].dtype), output);
     });
     std::uint64_t offset = 0;
-    for (const std::uint32_t output : shard.outputs) {
+    for (const std::uint32_t output : saved_file.outputs) {
       places_[output] = {index, offset};
       offset += layout.outputs[output].bytes;
     }
-    shard.data_offset = header(shard, blank_crcs).size();
-    if (shard.data_offset > header_limit_bytes) {
+    saved_file.data_offset = header(saved_file, blank_crcs).size();
+    if (saved_file.data_offset > header_limit_bytes) {
       fail(Failure::usage,
            "tensor {} cannot be saved: its name and shape need a header over the format's limit of {} bytes. "
            "Leave it out with --exclude.",
-           quote(layout.outputs[shard.outputs.at(0)].name), header_limit_bytes);
+           quote(layout.outputs[saved_file.outputs.at(0)].name), header_limit_bytes);
     }
   }
 }
 
-std::uint64_t ShardSet::total_bytes() const {
+std::uint64_t SavedSet::total_bytes() const {
   std::uint64_t bytes = 0;
-  for (const Shard& shard : shards_) bytes += shard.data_offset + shard.data_bytes;
+  for (const SavedFile& saved_file : saved_files_) bytes += saved_file.data_offset + saved_file.data_bytes;
   return bytes;
 }
 
-std::string ShardSet::header(const Shard& shard, std::span<const std::uint32_t> crcs) const {
-  const auto siblings = std::ranges::equal_range(shards_, shard.rank, {}, &Shard::rank);
+std::string SavedSet::header(const SavedFile& saved_file, std::span<const std::uint32_t> crcs) const {
+  const auto siblings = std::ranges::equal_range(saved_files_, saved_file.rank, {}, &SavedFile::rank);
   Fingerprint digest;
-  for (const Shard& sibling : siblings) {
+  for (const SavedFile& sibling : siblings) {
     for (const std::uint32_t output : sibling.outputs) digest.add(crcs[output]);
   }
 
-  Stamp stamp = stamp_;
-  stamp.place = {shard.rank, shard.part};
-  stamp.parts = siblings.size();
-  stamp.rank_digest = digest.hex();
+  SaveMetadata saved = shared_metadata_;
+  saved.place = {saved_file.rank, saved_file.part};
+  saved.parts = siblings.size();
+  saved.rank_digest = digest.hex();
 
-  std::vector<MetadataEntry> metadata = metadata_of(stamp);
+  std::vector<MetadataEntry> metadata = entries_of(saved);
   std::vector<HeaderEntry> tensors;
-  for (const std::uint32_t index : shard.outputs) {
+  for (const std::uint32_t index : saved_file.outputs) {
     const Output& output = layout_.outputs[index];
     metadata.push_back({stored_crc_key(output.name), fmt::format("{:08x}", crcs[index])});
     tensors.push_back({output.name, output.dtype, output.shape});

@@ -10,16 +10,16 @@
 
 namespace fst::bench {
 
-/// An error that every process of the team throws at the same point, so that none is left waiting.
-class TeamError : public Error {
+/// An error that every process of the group throws at the same point, so that none is left waiting.
+class GroupError : public Error {
  public:
   using Error::Error;
 };
 
-class Team {
+class ProcessGroup {
  public:
   /// With a null transport, this process alone. `poll` is called often during any wait, and may throw.
-  Team(Transport* transport, std::function<void()> poll);
+  ProcessGroup(Transport* transport, std::function<void()> poll);
 
   /// Joins the job of mpirun or srun, if that started several processes; else null.
   static Transport* find_transport();
@@ -36,7 +36,7 @@ class Team {
   [[nodiscard]] unsigned host_leader() const { return neighbours(size()).front(); }
 
   /// The first `processes` ranks do `work` while the others wait, and all get its results, by rank. If any
-  /// throws Error, all throw it as a TeamError that names the rank.
+  /// throws Error, all throw it as a GroupError that names the rank.
   std::vector<std::string> gather(unsigned processes, const std::function<std::string()>& work) const;
 
   /// gather, for work without a result.

@@ -13,7 +13,7 @@ namespace fst {
 struct Header;
 struct MetadataEntry;
 
-struct Stamp {
+struct SaveMetadata {
   unsigned tp = 0;
   RankPart place;
   unsigned parts = 0;
@@ -28,17 +28,17 @@ struct Stamp {
   [[nodiscard]] bool is_unsplit() const { return tp == 1 && !vllm_layout; }
 };
 
-std::vector<MetadataEntry> metadata_of(const Stamp& stamp);
+std::vector<MetadataEntry> entries_of(const SaveMetadata& saved);
 std::string stored_crc_key(std::string_view tensor);
 
-/// A file's stamp, which is empty if --save didn't write it. Nothing at all if the file is damaged, which is
-/// for its loader to report.
-std::optional<std::optional<Stamp>> peek_stamp(const std::string& path);
+/// What --save recorded in a file. The inner value is absent if --save didn't write the file. The outer one
+/// is absent if the file is damaged, which is for its loader to report.
+std::optional<std::optional<SaveMetadata>> peek_save_metadata(const std::string& path);
 
-/// Gives a file that --save wrote its stamp, and its tensors their stored checksums. Leaves others alone.
-/// Throws Error (checkpoint) if the stamp is damaged or too new.
-void apply_stamp(Header& header);
+/// If --save wrote the file, fills in its `save_metadata` and its tensors' stored checksums.
+/// Throws Error (checkpoint) if the metadata is damaged or too new.
+void parse_save_metadata(Header& header);
 
-[[noreturn]] void refuse_stamp(const Header& header, std::string_view cause);
+[[noreturn]] void refuse_save_metadata(const Header& header, std::string_view cause);
 
 }  // namespace fst

@@ -1,0 +1,56 @@
+// Which file each saved tensor goes to, and the headers of those files.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/catalog.hpp"
+#include "fst/options.hpp"
+#include "plan/layout.hpp"
+
+namespace fst {
+
+/// One model-rank-R-part-P.safetensors.
+struct SavedFile {
+  unsigned rank = 0;
+  unsigned part = 0;
+  std::vector<std::uint32_t> outputs;  ///< in the order of their data
+  std::uint64_t data_offset = 0;
+  std::uint64_t data_bytes = 0;
+
+  [[nodiscard]] std::string file_name() const { return file_name_of(RankPart{rank, part}); }
+};
+
+/// Where an output's first byte goes.
+struct SavedPlace {
+  std::uint32_t saved_file = 0;  ///< index in SavedSet::saved_files()
+  std::uint64_t offset = 0;      ///< from the start of the file's data
+};
+
+class SavedSet {
+ public:
+  /// A file holds at most `part_bytes` of data, or one larger tensor. The layout must outlive the set.
+  SavedSet(const Catalog& catalog, const Layout& layout, const Options& options, std::uint64_t part_bytes);
+
+  /// Equal in all processes that save ranks of the same source with the same settings.
+  [[nodiscard]] const std::string& id() const { return shared_metadata_.set; }
+  [[nodiscard]] const std::vector<SavedFile>& saved_files() const {
+    return saved_files_;
+  }  ///< by rank, then part
+  [[nodiscard]] SavedPlace place_of(std::uint32_t output) const { return places_[output]; }
+  [[nodiscard]] std::uint64_t total_bytes() const;
+
+  /// All that precedes the file's data. Its length doesn't depend on the outputs' checksums, `crcs`.
+  [[nodiscard]] std::string header(const SavedFile& saved_file, std::span<const std::uint32_t> crcs) const;
+
+ private:
+  const Layout& layout_;
+  SaveMetadata shared_metadata_;  ///< without what differs from file to file
+  std::vector<SavedFile> saved_files_;
+  std::vector<SavedPlace> places_;
+};
+
+}  // namespace fst
