@@ -10,7 +10,7 @@ install_packages "${test_packages[@]}"
 step "Installing Python's packages into build/venv"
 python=$PWD/build/venv/bin/python
 [[ -x build/venv/bin/pip ]] || python3 -m venv build/venv
-"$python" -m pip install --quiet "nanobind>=3.1,<4"
+"$python" -m pip install --quiet "nanobind>=3.1,<4" "apache-tvm-ffi>=0.1.9"
 # PyTorch is gigabytes, so it arrives while the compiler works.
 "$python" -m pip install --quiet --no-compile --requirement tests/requirements.txt &
 installer=$!

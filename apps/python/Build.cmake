@@ -8,8 +8,19 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED PATHS ${nanobind_folder} NO_DEFAULT_PATH)
 
+# DLPack's authors publish its header on PyPI only inside apache-tvm-ffi. Debian 12's is too old.
+execute_process(COMMAND ${Python_EXECUTABLE} -c
+    "import importlib.metadata as m; print(m.distribution('apache-tvm-ffi').locate_file('tvm_ffi'))"
+  OUTPUT_VARIABLE tvm_ffi_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_path(dlpack_folder dlpack/dlpack.h HINTS ${tvm_ffi_folder}/include NO_CACHE)
+if(NOT dlpack_folder)
+  message(FATAL_ERROR "The Python module needs DLPack's header: ${Python_EXECUTABLE} -m pip install apache-tvm-ffi")
+endif()
+
 set(package ${PROJECT_BINARY_DIR}/python/fstload)
-nanobind_add_module(fst_python NB_SUPPRESS_WARNINGS python/module.cpp python/dlpack.cpp)
+nanobind_add_module(fst_python NB_SUPPRESS_WARNINGS
+  python/batch.cpp python/destination.cpp python/dlpack.cpp python/gil.cpp python/module.cpp python/transfer.cpp)
+target_include_directories(fst_python SYSTEM PRIVATE ${dlpack_folder})
 target_link_libraries(fst_python PRIVATE fst fst_sys)
 set_target_properties(fst_python PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/lib/fst")

@@ -14,63 +14,33 @@ namespace nb = nanobind;
 namespace fst::python {
 namespace {
 
-// The layouts and numbers below are those of DLPack 1.1. nanobind's own arrays would tie each tensor to a
-// Python object, whose release needs the GIL.
-struct DlType {
-  std::uint8_t code;
-  std::uint8_t bits;
-  std::uint16_t lanes;
-};
-
-struct DlTensor {
-  void* data;
-  std::int32_t device_type;
-  std::int32_t device_index;
-  std::int32_t dimensions;
-  DlType type;
-  std::int64_t* shape;
-  std::int64_t* strides;
-  std::uint64_t byte_offset;
-};
-
-struct DlUnversioned {
-  static constexpr const char* capsule_name = "dltensor";
-  DlTensor tensor;
-  void* context;
-  void (*release)(DlUnversioned*);
-};
-
-struct DlVersioned {
-  static constexpr const char* capsule_name = "dltensor_versioned";
-  std::uint32_t major = 1;
-  std::uint32_t minor = 1;
-  void* context;
-  void (*release)(DlVersioned*);
-  std::uint64_t flags;
-  DlTensor tensor;
-};
-
-std::uint8_t type_code(DType type) {
+DLDataTypeCode type_code(DType type) {
   using enum DType;
   // clang-format off
   switch (type) {
-    case i8: case i16: case i32: case i64: return 0;
-    case u8: case u16: case u32: case u64: return 1;
-    case f16: case f32: case f64: return 2;
-    case bf16: return 4;
-    case c64: return 5;
-    case boolean: return 6;
-    case f8_e4m3: return 10;
-    case f8_e4m3fnuz: return 11;
-    case f8_e5m2: return 12;
-    case f8_e5m2fnuz: return 13;
-    case f8_e8m0: return 14;
-    case f6_e2m3: return 15;
-    case f6_e3m2: return 16;
-    case f4: return 17;
+    case i8: case i16: case i32: case i64: return kDLInt;
+    case u8: case u16: case u32: case u64: return kDLUInt;
+    case f16: case f32: case f64: return kDLFloat;
+    case bf16: return kDLBfloat;
+    case c64: return kDLComplex;
+    case boolean: return kDLBool;
+    case f8_e4m3: return kDLFloat8_e4m3fn;
+    case f8_e4m3fnuz: return kDLFloat8_e4m3fnuz;
+    case f8_e5m2: return kDLFloat8_e5m2;
+    case f8_e5m2fnuz: return kDLFloat8_e5m2fnuz;
+    case f8_e8m0: return kDLFloat8_e8m0fnu;
+    case f6_e2m3: return kDLFloat6_e2m3fn;
+    case f6_e3m2: return kDLFloat6_e3m2fn;
+    case f4: return kDLFloat4_e2m1fn;
   }
   // clang-format on
   throw std::logic_error("unknown dtype");
+}
+
+/// F4 comes in pairs, as PyTorch has it.
+DLDataType dlpack_type(DType type) {
+  return {static_cast<std::uint8_t>(type_code(type)), static_cast<std::uint8_t>(bits_of(type)),
+          static_cast<std::uint16_t>(type == DType::f4 ? 2 : 1)};
 }
 
 [[noreturn]] void refuse(const Tensor& tensor, std::string_view reason) {
@@ -93,7 +63,7 @@ struct Export {
   std::vector<std::int64_t> shape_then_strides;
 };
 
-DlTensor describe(const Tensor& tensor, std::vector<std::int64_t>& shape_then_strides) {
+DLTensor describe(const Tensor& tensor, std::vector<std::int64_t>& shape_then_strides) {
   if (tensor.data == nullptr) refuse(tensor, "is not in memory: load without stream and dry_run");
   const std::size_t dimensions = tensor.shape.size();
   shape_then_strides.resize(2 * dimensions);
@@ -101,11 +71,10 @@ DlTensor describe(const Tensor& tensor, std::vector<std::int64_t>& shape_then_st
   std::int64_t* strides = shape + dimensions;
   std::ranges::copy(tensor.shape, shape);
 
-  DlType type{type_code(tensor.dtype), static_cast<std::uint8_t>(bits_of(tensor.dtype)), 1};
-  if (tensor.dtype == DType::f4) {  // in pairs, as PyTorch has it
+  const DLDataType type = dlpack_type(tensor.dtype);
+  if (tensor.dtype == DType::f4) {
     const auto pairs = static_cast<std::int64_t>(packed_row_bytes(tensor));
     shape[dimensions - 1] = pairs;
-    type.lanes = 2;
   }
   std::uint64_t stride = 1;
   for (std::size_t i = dimensions; i-- > 0;) {
@@ -116,22 +85,25 @@ DlTensor describe(const Tensor& tensor, std::vector<std::int64_t>& shape_then_st
   const auto [device_type, device_index] = dlpack_device(tensor.device);
   // An empty tensor has its neighbour's address, which torch.save would take for shared memory.
   void* data = tensor.bytes == 0 ? nullptr : tensor.data.get();
-  return {data, device_type, device_index, static_cast<std::int32_t>(dimensions), type, shape, strides, 0};
+  const DLDevice device{static_cast<DLDeviceType>(device_type), device_index};
+  return {data, device, static_cast<std::int32_t>(dimensions), type, shape, strides, 0};
 }
 
+/// nanobind's own arrays would tie each tensor to a Python object, whose release needs the GIL.
 template <class Managed>
 nb::object make_capsule(const Tensor& tensor) {
   auto exported = std::make_unique<Export<Managed>>();
   exported->memory = tensor.data;
   Managed& managed = exported->managed;
-  managed.tensor = describe(tensor, exported->shape_then_strides);
-  managed.context = exported.get();
-  managed.release = [](Managed* self) { delete static_cast<Export<Managed>*>(self->context); };
+  if constexpr (requires { managed.version; }) managed.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
+  managed.dl_tensor = describe(tensor, exported->shape_then_strides);
+  managed.manager_ctx = exported.get();
+  managed.deleter = [](Managed* self) { delete static_cast<Export<Managed>*>(self->manager_ctx); };
 
-  PyObject* capsule = PyCapsule_New(&managed, Managed::capsule_name, [](PyObject* self) {
-    if (PyCapsule_IsValid(self, Managed::capsule_name) == 0) return;  // a consumer renames what it takes
-    auto* unused = static_cast<Managed*>(PyCapsule_GetPointer(self, Managed::capsule_name));
-    unused->release(unused);
+  PyObject* capsule = PyCapsule_New(&managed, capsule_name<Managed>, [](PyObject* self) {
+    if (PyCapsule_IsValid(self, capsule_name<Managed>) == 0) return;  // a consumer renames what it takes
+    auto* unused = static_cast<Managed*>(PyCapsule_GetPointer(self, capsule_name<Managed>));
+    unused->deleter(unused);
   });
   if (capsule == nullptr) throw nb::python_error();
   static_cast<void>(exported.release());
@@ -141,12 +113,33 @@ nb::object make_capsule(const Tensor& tensor) {
 }  // namespace
 
 std::pair<int, int> dlpack_device(DeviceId device) {
-  constexpr int cpu = 1, cuda = 2, rocm = 10;
-  return {std::array{cpu, cuda, rocm}.at(static_cast<std::size_t>(device.kind)), device.index};
+  return {std::array{kDLCPU, kDLCUDA, kDLROCM}.at(static_cast<std::size_t>(device.kind)), device.index};
+}
+
+std::optional<DeviceId> device_from_dlpack(DLDevice device) {
+  // clang-format off
+  switch (device.device_type) {
+    case kDLCPU: case kDLCUDAHost: case kDLROCMHost: return DeviceId{};
+    case kDLCUDA: case kDLCUDAManaged: return DeviceId{DeviceKind::cuda, device.device_id};
+    case kDLROCM: return DeviceId{DeviceKind::rocm, device.device_id};
+    default: return std::nullopt;
+  }
+  // clang-format on
+}
+
+std::optional<DType> dtype_from_dlpack(DLDataType type) {
+  if (type.bits * type.lanes % 8 != 0) return std::nullopt;
+  for (unsigned number = 0; number <= static_cast<unsigned>(DType::u64); ++number) {
+    const DLDataType known = dlpack_type(static_cast<DType>(number));
+    if (known.code == type.code && known.bits == type.bits && known.lanes == type.lanes) {
+      return static_cast<DType>(number);
+    }
+  }
+  return std::nullopt;
 }
 
 nb::object dlpack_capsule(const Tensor& tensor, bool versioned) {
-  return versioned ? make_capsule<DlVersioned>(tensor) : make_capsule<DlUnversioned>(tensor);
+  return versioned ? make_capsule<DLManagedTensorVersioned>(tensor) : make_capsule<DLManagedTensor>(tensor);
 }
 
 Tensor as_unsigned(const Tensor& tensor) {

@@ -6,11 +6,18 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
+#include <tuple>
+
+#include "batch.hpp"
+#include "destination.hpp"
 #include "dlpack.hpp"
 #include "fst/fst.hpp"
+#include "gil.hpp"
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
+#include "transfer.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -25,19 +32,10 @@ struct HeldTensor : Tensor {
 
   ~HeldTensor() {
     if (data.use_count() != 1) return;
-    const nb::gil_scoped_release unlocked;  // freeing device memory waits for the device
+    const Unlocked unlocked(std::nothrow);  // freeing device memory waits for the device
     data.reset();
   }
 };
-
-/// Runs signal handlers, so that Ctrl-C cancels the work, and then `callback` unless it is None.
-OnProgress watcher(nb::handle callback) {
-  return [callback](const Progress& progress) {
-    const nb::gil_scoped_acquire locked;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    if (!callback.is_none()) callback(progress.stage, progress.done_bytes, progress.total_bytes);
-  };
-}
 
 /// A TensorStream that can be closed, also while another thread waits in next.
 class ClosableStream {
@@ -47,12 +45,13 @@ class ClosableStream {
   ~ClosableStream() { close(); }
 
   std::optional<HeldTensor> next() {
+    leave_if_exiting();  // or a daemon thread would take the closing for the end
     if (!stream_) return std::nullopt;
     std::optional<Tensor> tensor;
     {
       TensorStream copy = *stream_;
-      const nb::gil_scoped_release unlocked;
-      tensor = TensorStream(std::move(copy)).next(watcher(nb::handle(Py_None)));
+      const Unlocked unlocked;
+      tensor = TensorStream(std::move(copy)).next(unlocked.watcher(nb::handle(Py_None)));
     }
     if (!tensor) return std::nullopt;
     return HeldTensor(std::move(*tensor));
@@ -62,28 +61,47 @@ class ClosableStream {
 
   void close() {
     if (!stream_) return;
-    last_report_ = stream_->report();
+    if (getpid() == process_) last_report_ = stream_->report();  // a forked child may only drop it
     auto closing = std::exchange(stream_, std::nullopt);
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked(std::nothrow);
     closing.reset();
   }
 
  private:
   std::optional<TensorStream> stream_;
   Report last_report_;
+  pid_t process_ = getpid();
 };
 
 std::string text_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
-Plan make_plan(const std::vector<nb::bytes>& encoded_paths,
-               const std::vector<std::pair<std::string, nb::bytes>>& settings) {
+nb::str path_to_python(std::string_view path) {
+  PyObject* decoded = PyUnicode_DecodeFSDefaultAndSize(path.data(), static_cast<Py_ssize_t>(path.size()));
+  if (decoded == nullptr) throw nb::python_error();
+  return nb::steal<nb::str>(decoded);
+}
+
+nb::tuple shape_to_python(std::span<const std::uint64_t> shape) {
+  return nb::tuple(nb::cast(std::vector(shape.begin(), shape.end())));
+}
+
+Options make_options(const std::vector<std::pair<std::string, nb::bytes>>& settings) {
   Options options;
   for (const auto& [name, value] : settings) options.set(name, text_of(value));
+  return options;
+}
+
+Checkpoint open_checkpoint(const std::vector<nb::bytes>& encoded_paths, const Options& options) {
   std::vector<std::string> paths;
   paths.reserve(encoded_paths.size());
   for (const nb::bytes& path : encoded_paths) paths.push_back(text_of(path));
-  const nb::gil_scoped_release unlocked;
-  return Plan(Checkpoint(paths, options), options);
+  const Unlocked unlocked;
+  return Checkpoint(paths, options);
+}
+
+Plan make_plan(const Checkpoint& checkpoint, const Options& options) {
+  const Unlocked unlocked;
+  return Plan(checkpoint, options);
 }
 
 /// The report, and {rank: {name: tensor}}.
@@ -102,17 +120,30 @@ nb::tuple to_python(Report report, std::span<const Tensor> tensors) {
 
 nb::tuple load_plan(const Plan& plan, nb::handle progress) {
   Model model = [&] {
-    const nb::gil_scoped_release unlocked;
-    return plan.load(watcher(progress));
+    const Unlocked unlocked;
+    return plan.load(unlocked.watcher(progress));
   }();
   const nb::tuple loaded = to_python(model.report(), model.tensors());
   // Destroying a model waits for the load's buffers to be freed, so Python keeps it while it makes its
   // objects.
   const nb::capsule keeper(new Model(std::move(model)), [](void* kept) noexcept {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked(std::nothrow);
     delete static_cast<Model*>(kept);
   });
   return nb::make_tuple(loaded[0], loaded[1], keeper);
+}
+
+/// `destinations` has a dense one for each of the plan's tensors, with room for any row padding.
+Report load_plan_into(const Plan& plan, const std::vector<Destination>& destinations, std::uintptr_t stream,
+                      nb::handle progress) {
+  std::vector<Buffer> buffers;
+  buffers.reserve(destinations.size());
+  for (const Destination& destination : destinations) {
+    if (!destination.strides.empty()) throw std::logic_error("a plan's buffers must be dense");
+    buffers.push_back({destination.data, destination.bytes(), nullptr});
+  }
+  const Unlocked unlocked;
+  return plan.load_into(buffers, reinterpret_cast<GpuStream>(stream), unlocked.watcher(progress)).report();
 }
 
 ClosableStream iterate_plan(const Plan& plan, std::string_view budget) {
@@ -122,7 +153,7 @@ ClosableStream iterate_plan(const Plan& plan, std::string_view budget) {
          quote(budget));
   }
   return ClosableStream([&] {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     return plan.iterate(*bytes);
   }());
 }
@@ -143,8 +174,7 @@ void bind_tensor(nb::module_& module) {
   nb::class_<HeldTensor>(module, "Tensor", "A loaded tensor, for any library's from_dlpack.")
       .def_prop_ro("name", [](T t) { return t.name; })
       .def_prop_ro("dtype", [](T t) { return name_of(t.dtype); })
-      .def_prop_ro("shape",
-                   [](T t) { return nb::tuple(nb::cast(std::vector(t.shape.begin(), t.shape.end()))); })
+      .def_prop_ro("shape", [](T t) { return shape_to_python(t.shape); })
       .def_prop_ro("device", [](T t) { return name_of(t.device); })
       .def_prop_ro("rank", [](T t) { return t.rank; })
       .def_prop_ro("nbytes", [](T t) { return t.bytes; })
@@ -161,6 +191,80 @@ void bind_tensor(nb::module_& module) {
         return fmt::format("<fstload.Tensor {} {} {} on {}>", quote(t.name), name_of(t.dtype),
                            format_shape(t.shape), name_of(t.device));
       });
+}
+
+void bind_checkpoint(nb::module_& module) {
+  using T = const HeldStoredTensor&;
+  nb::class_<HeldStoredTensor>(module, "StoredTensor", "A tensor as a checkpoint stores it.")
+      .def_prop_ro("name", [](T t) { return t.name; })
+      .def_prop_ro("dtype", [](T t) { return name_of(t.dtype); })
+      .def_prop_ro("shape", [](T t) { return shape_to_python(t.shape); })
+      .def_prop_ro("nbytes", [](T t) { return t.bytes; })
+      .def_prop_ro("file", [](T t) { return path_to_python(t.file); })
+      .def_prop_ro("offset", [](T t) { return t.file_offset; })
+      .def_prop_ro("rank", [](T t) { return t.rank; })
+      .def("__repr__", [](T t) {
+        return fmt::format("<fstload.StoredTensor {} {} {} in {}>", quote(t.name), name_of(t.dtype),
+                           format_shape(t.shape), printable(t.file));
+      });
+  nb::class_<Options>(module, "Options").def_rw("names", &Options::names).def_ro("rank", &Options::rank);
+  module.def("options", make_options, "settings"_a);
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def("files",
+           [](const Checkpoint& checkpoint) {
+             nb::list files;
+             for (const std::string& file : checkpoint.files()) files.append(path_to_python(file));
+             return files;
+           })
+      .def("names",
+           [](const Checkpoint& checkpoint) {
+             std::vector<std::string_view> names;
+             for (const StoredTensor& tensor : checkpoint.tensors()) names.push_back(tensor.name);
+             return names;
+           })
+      .def("metadata", &Checkpoint::metadata);
+  module.def("open", open_checkpoint, "paths"_a, "options"_a);
+  nb::class_<Directory>(module, "Directory")
+      .def(nb::init<Checkpoint, std::optional<unsigned>>(), "checkpoint"_a, "rank"_a.none())
+      .def("tensors", &Directory::to_python);
+}
+
+void bind_transfer(nb::module_& module) {
+  using D = const Destination&;
+  nb::class_<Destination>(module, "Destination")
+      .def_prop_ro("device", [](D d) { return name_of(d.device); })
+      .def_prop_ro("address", [](D d) { return reinterpret_cast<std::uintptr_t>(d.data); })
+      .def("is_same_view",
+           [](D d, D other) {
+             return std::tie(d.data, d.device, d.dtype, d.shape, d.strides) ==
+                    std::tie(other.data, other.device, other.dtype, other.shape, other.strides);
+           })
+      .def("takes",
+           [](D d, const HeldStoredTensor& t) {
+             const bool packed = bits_of(t.dtype) < 8 || bits_of(d.dtype) < 8;
+             return (t.dtype == d.dtype || (!packed && can_convert(t.dtype, d.dtype))) && d.holds(t.shape);
+           })
+      .def("takes", [](D d, const HeldTensor& t) {
+        return t.dtype == d.dtype && d.holds(t.shape) && t.device == d.device && t.row_stride == 0 &&
+               d.strides.empty();
+      });
+  module.def("destination", destination_of, "array"_a.none(), "name"_a, "stream_of"_a);
+  module.def("can_convert", [](std::string_view from, std::string_view to) {
+    return can_convert(dtype_named(from).value(), dtype_named(to).value());
+  });
+  nb::class_<Batch>(module, "Batch")
+      .def(nb::init<const Directory&, nb::handle, nb::handle>(), "directory"_a, "copies"_a, "stream_of"_a,
+           nb::keep_alive<1, 2>())
+      .def_prop_ro("device", [](const Batch& batch) {
+        return batch.device ? std::optional(name_of(*batch.device)) : std::nullopt;
+      });
+  nb::class_<ClosableTransfer>(module, "Transfer", nb::is_weak_referenceable())
+      .def(nb::init<const Checkpoint&, const Options&>(), "checkpoint"_a, "options"_a)
+      .def_prop_ro("device", [](const ClosableTransfer& transfer) { return name_of(transfer.device()); })
+      .def("add", &ClosableTransfer::add, "batch"_a, "stream"_a)
+      .def("wait", &ClosableTransfer::wait, "progress"_a.none())
+      .def("report", &ClosableTransfer::report)
+      .def("close", &ClosableTransfer::close);
 }
 
 void raise_in_python(const std::exception_ptr& thrown, void* /*unused*/) {
@@ -188,12 +292,16 @@ NB_MODULE(_core, module) {
   }
   module.attr("repeatable_options") = repeatable;
 
+  module.def("begin_exit", begin_exit);
+
   bind_tensor(module);
+  bind_checkpoint(module);
+  bind_transfer(module);
   nb::class_<Report>(module, "Report")
       .def_ro("warnings", &Report::warnings)
       .def("json", [](const Report& report) { return to_json(report); })
       .def("text", [](const Report& report) { return to_text(report); });
-  nb::class_<ClosableStream>(module, "Stream")
+  nb::class_<ClosableStream>(module, "Stream", nb::is_weak_referenceable())
       .def("next", &ClosableStream::next)
       .def("report", &ClosableStream::report)
       .def("close", &ClosableStream::close);
@@ -201,6 +309,7 @@ NB_MODULE(_core, module) {
       .def("rank_count", [](const Plan& plan) { return plan.report().ranks.size(); })
       .def("dry_run", [](const Plan& plan) { return to_python(plan.report(), plan.tensors()); })
       .def("load", load_plan, "progress"_a.none())
+      .def("load_into", load_plan_into, "destinations"_a, "stream"_a, "progress"_a.none())
       .def("iterate", iterate_plan, "budget"_a);
-  module.def("plan", make_plan, "paths"_a, "settings"_a);
+  module.def("plan", make_plan, "checkpoint"_a, "options"_a);
 }

@@ -86,6 +86,10 @@ def test_every_dtype_and_shape_comes_through_every_door(every_dtype):
     assert loaded(fstload.torch.load_file(path, str(TORCH_DEVICE))) == expected
     assert loaded(fstload.torch.load_file(filename=str(path), device=TORCH_DEVICE)) == expected
     assert loaded(dict(fstload.torch.iterate(path, DEVICE, budget="16KiB"))) == expected
+    assert loaded(fstload.torch.load(path, DEVICE, allocator="torch")) == expected
+    assert loaded(fstload.safe_open(path, "pt", TORCH_DEVICE).get_tensors()) == expected
+    state = {name: torch.empty_like(tensor, device=TORCH_DEVICE) for name, tensor in tensors.items()}
+    assert fstload.torch.load_into(state, path) == ([], []) and loaded(state) == expected
     model = fstload.load(path, device=DEVICE)
     assert loaded({name: torch.from_dlpack(tensor) for name, tensor in model.items()}) == expected
     assert {name: tensor.crc32 for name, tensor in model.items()} == {
@@ -150,16 +154,48 @@ def test_numpy_reads_any_dtype_as_unsigned(tmp_path):
         fstload.torch.load(path, DEVICE, include="F6*")
 
 
-def test_padded_rows_keep_their_stride_and_values(llama, tmp_path):
+@pytest.mark.parametrize("allocator", ["fst", "torch"])
+def test_padded_rows_keep_their_stride_and_values(llama, tmp_path, allocator):
     shutil.copy(llama[0] / "config.json", tmp_path)
     tensors = {
         "model.layers.0.mlp.up_proj.weight": random_tensor(torch.float8_e4m3fn, (8, 512)),
         "model.layers.1.mlp.experts.down_proj": random_tensor(torch.bfloat16, (2, 3, 256)),
     }
     safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
-    state = fstload.torch.load(tmp_path, DEVICE, pad_rows=True)
+    state = fstload.torch.load(tmp_path, DEVICE, pad_rows=True, allocator=allocator)
     assert [state[name].stride() for name in tensors] == [(768, 1), (3 * 384, 384, 1)]
     assert loaded(state) == contents(tensors)
+
+
+def test_pytorchs_allocator_gives_each_tensor_its_own_memory(llama):
+    options = {"tp": 2, "rank": 1, "dtype": "bf16"}
+    state = fstload.torch.load(llama[0], DEVICE, allocator="torch", **options)
+    for tensor in state.values():
+        assert tensor.untyped_storage().resizable() and tensor.untyped_storage().nbytes() == tensor.nbytes
+    assert loaded(state) == contents(fstload.torch.load(llama[0], DEVICE, **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "chosen"),
+    [
+        ({"include": None, "exclude": []}, ["a", "b", "b*"]),
+        ({"include": []}, []),
+        ({"include": iter(["b*"])}, ["b", "b*"]),
+        ({"include": lambda name: name == "b*"}, ["b*"]),
+        ({"include": lambda name: False}, []),
+        ({"include": "b*", "exclude": lambda name: name == "b"}, ["b*"]),
+        ({"include": str.isalpha, "exclude": "a"}, ["b"]),
+        ({"names": {"a", "b*"}}, ["a", "b*"]),
+        ({"names": ["a", "b*"], "include": str.isalpha}, ["a"]),
+    ],
+)
+def test_tensors_are_chosen_by_pattern_name_or_callable(tmp_path, options, chosen):
+    tensors = {name: ("U8", [1], b"x") for name in ("a", "b", "b*")}
+    path = write_safetensors(tmp_path / "m.safetensors", tensors)
+    assert list(fstload.torch.load(path, DEVICE, **options)) == chosen
+    if not chosen:
+        assert list(fstload.iterate(path, DEVICE, **options)) == []
+        assert fstload.torch.load(path, DEVICE, allocator="torch", **options) == {}
 
 
 def test_options_and_report_are_the_commands(fst, llama, tmp_path):

@@ -1,6 +1,9 @@
 """One exception for each of fst-load's exit codes."""
 
-from typing import ClassVar
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
 
 
 class Error(Exception):
@@ -21,6 +24,10 @@ class UsageError(Error, ValueError):
     exit_code = 2
 
 
+class StateDictError(UsageError, RuntimeError):
+    """load_into found other names or shapes than it needs. load_state_dict raises a RuntimeError."""
+
+
 class CheckpointError(Error):
     """The checkpoint is missing or invalid."""
 
@@ -28,7 +35,7 @@ class CheckpointError(Error):
 
 
 class MissingFileError(CheckpointError, FileNotFoundError):
-    """load_file found no such file. Callers of safetensors expect a FileNotFoundError."""
+    """load_file or safe_open found no such file. Callers of safetensors expect a FileNotFoundError."""
 
 
 class IntegrityError(Error):
@@ -54,3 +61,13 @@ class LoadWarning(UserWarning):
 
 
 BY_EXIT_CODE = {error.exit_code: error for error in Error.__subclasses__()}
+
+
+@contextmanager
+def missing_file_as_such(filename: Any) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        if os.path.exists(filename):
+            raise
+        raise MissingFileError(*error.args) from None

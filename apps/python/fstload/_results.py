@@ -3,7 +3,6 @@
 import json
 import sys
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from types import FrameType
@@ -12,11 +11,12 @@ from typing import Any, Generic, TypeVar
 from fstload import _core
 from fstload._core import Tensor
 from fstload._errors import LoadWarning, UsageError
+from fstload._exit import close_at_exit
 
 T = TypeVar("T")
 
 
-def _warn(messages: Iterable[str]) -> None:
+def warn(messages: Iterable[str]) -> None:
     """Warns in the name of the nearest caller outside this package."""
     level = 1
     frame: FrameType | None = sys._getframe()
@@ -24,6 +24,22 @@ def _warn(messages: Iterable[str]) -> None:
         level, frame = level + 1, frame.f_back
     for message in messages:
         warnings.warn(message, LoadWarning, stacklevel=level)
+
+
+class NewWarnings:
+    """Passes on each warning of a report that grows, once."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def pass_on(self, report: _core.Report) -> None:
+        new = [message for message in report.warnings if message not in self._seen]
+        self._seen.update(new)
+        warn(new)
+
+
+def document(report: _core.Report) -> dict[str, Any]:
+    return dict(json.loads(report.json()))
 
 
 class Model(Mapping[str, Tensor]):
@@ -35,12 +51,12 @@ class Model(Mapping[str, Tensor]):
         self._keeper = keeper
         self._report = report
         self.ranks = ranks
-        _warn(report.warnings)
+        warn(report.warnings)
 
     @cached_property
     def report(self) -> dict[str, Any]:
         """The document of `fst-load --json`."""
-        return dict(json.loads(self._report.json()))
+        return document(self._report)
 
     @property
     def summary(self) -> str:
@@ -73,10 +89,9 @@ class TensorIterator(Iterator[tuple[str, T]], Generic[T]):
     def __init__(self, stream: _core.Stream, convert: Callable[[Tensor], T]) -> None:
         self._stream = stream
         self._convert = convert
-        self._warned: set[str] = set()
-        # Also runs at exit, so that no thread reads on while the GPU runtime shuts down.
-        weakref.finalize(self, stream.close)
-        self._pass_on_warnings()
+        self._warnings = NewWarnings()
+        close_at_exit(stream)
+        self._warnings.pass_on(stream.report())
 
     def __next__(self) -> tuple[str, T]:
         tensor = self._stream.next()
@@ -88,20 +103,15 @@ class TensorIterator(Iterator[tuple[str, T]], Generic[T]):
     @property
     def report(self) -> dict[str, Any]:
         """The document of `fst-load --json`, for what was loaded so far."""
-        return dict(json.loads(self._stream.report().json()))
+        return document(self._stream.report())
 
     def close(self) -> None:
         """Stops reading, and frees every tensor that was not handed out."""
         self._stream.close()
-        self._pass_on_warnings()
+        self._warnings.pass_on(self._stream.report())
 
     def __enter__(self) -> "TensorIterator[T]":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _pass_on_warnings(self) -> None:
-        new = [message for message in self._stream.report().warnings if message not in self._warned]
-        self._warned.update(new)
-        _warn(new)

@@ -1,41 +1,55 @@
 """fstload for PyTorch. The tensors share the loaded memory, and devices mean what they do in PyTorch."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Literal
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
 from fstload import DEFAULT_BUDGET, _core
-from fstload._errors import CheckpointError, MissingFileError, UsageError
-from fstload._options import Path, Paths, device_in_torch, make_plan
+from fstload._errors import UsageError, missing_file_as_such
+from fstload._load_into import IncompatibleKeys, load_into
+from fstload._options import Path, Paths, Progress
 from fstload._results import Model, TensorIterator
+from fstload._torch_memory import load_plan, plan_one_rank
 
-__all__ = ["iterate", "load", "load_file", "state_dict"]
+__all__ = ["IncompatibleKeys", "iterate", "load", "load_file", "load_into", "state_dict"]
 
 
 def load_file(
     filename: Path, device: str | int | torch.device = "cpu", *, backend: str = "mmap"
 ) -> dict[str, torch.Tensor]:
     """Replaces safetensors.torch.load_file. `backend` is accepted as it is there, and has no effect."""
-    try:
+    with missing_file_as_such(filename):
         return load(filename, device)
-    except CheckpointError as error:
-        if os.path.exists(filename):
-            raise
-        raise MissingFileError(*error.args) from None
 
 
 def load(
-    path: Paths,
-    device: str | int | torch.device = "auto",
+    path: "Paths | bytearray | memoryview",
+    device: str | int | torch.device | None = None,
     *,
-    progress: Callable[[str, int, int], object] | None = None,
+    allocator: Literal["fst", "torch"] = "fst",
+    progress: Progress = None,
     **options: object,
 ) -> dict[str, torch.Tensor]:
-    """As fstload.load, but gives one rank's state dict."""
-    model = Model(*_plan_one_rank(path, device, options).load(progress))
-    return state_dict(*model.ranks.values())
+    """As fstload.load, but gives one rank's state dict.
+
+    `path` may also be the bytes of a file, as for safetensors.torch.load. The default device is then the CPU,
+    and otherwise "auto". With allocator="torch" each tensor has its own memory, from PyTorch's allocator.
+    """
+    if allocator not in ("fst", "torch"):
+        raise UsageError(f"allocator cannot be {allocator!r}: choose from fst, torch.")
+    # No path has a null byte, and every file has one in the length of its header.
+    if isinstance(path, bytearray | memoryview) or (isinstance(path, bytes) and b"\0" in path):
+        with _as_file(path) as file:
+            device = "cpu" if device is None else device
+            return load(file, device, allocator=allocator, progress=progress, **options)
+    *_, plan = plan_one_rank(path, {"device": device, **options})
+    if allocator == "torch":
+        return load_plan(plan, {}, progress)
+    return state_dict(*Model(*plan.load(progress)).ranks.values())
 
 
 def iterate(
@@ -46,7 +60,8 @@ def iterate(
     **options: object,
 ) -> TensorIterator[torch.Tensor]:
     """As fstload.iterate, but yields one rank's PyTorch tensors."""
-    return TensorIterator(_plan_one_rank(path, device, options).iterate(str(budget)), _to_torch)
+    *_, plan = plan_one_rank(path, {"device": device, **options})
+    return TensorIterator(plan.iterate(str(budget)), _to_torch)
 
 
 def state_dict(tensors: Mapping[str, _core.Tensor]) -> dict[str, torch.Tensor]:
@@ -54,16 +69,12 @@ def state_dict(tensors: Mapping[str, _core.Tensor]) -> dict[str, torch.Tensor]:
     return {name: _to_torch(tensor) for name, tensor in tensors.items()}
 
 
-def _plan_one_rank(path: Paths, device: object, options: Mapping[str, object]) -> _core.Plan:
-    if options.get("stream"):
-        raise UsageError("stream keeps no tensors, so there is no state dict. Use fstload.load, or iterate.")
-    plan = make_plan(path, {"device": device_in_torch("auto" if device is None else device), **options})
-    if (count := plan.rank_count()) > 1:
-        raise UsageError(
-            f"this would load {count} ranks, and a state dict holds one. Give rank=R, or use fstload.load "
-            "and fstload.torch.state_dict(model.ranks[R])."
-        )
-    return plan
+@contextmanager
+def _as_file(content: bytes | bytearray | memoryview) -> Iterator[str]:
+    with open(os.memfd_create("fstload"), "wb") as file:
+        file.write(content)
+        file.flush()
+        yield f"/proc/self/fd/{file.fileno()}"
 
 
 def _to_torch(tensor: _core.Tensor) -> torch.Tensor:
