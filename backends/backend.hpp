@@ -63,8 +63,9 @@ class Device {
 
   virtual std::unique_ptr<Queue> make_queue() = 0;
 
-  /// Makes this the calling thread's device, for libraries such as cuFile. No other call changes that.
-  virtual void make_current() {}
+  /// Makes this the calling thread's device while the result lives, for libraries such as cuFile. No other
+  /// call changes the thread's device.
+  [[nodiscard]] virtual std::shared_ptr<void> make_current() { return nullptr; }
 
   [[nodiscard]] bool is_host() const { return info().id.kind == DeviceKind::cpu; }
 };

@@ -208,7 +208,7 @@ class GpuDevice final : public Device {
 
   std::unique_ptr<Queue> make_queue() override { return std::make_unique<GpuQueue>(shared_); }
 
-  void make_current() override { check(GPU(SetDevice)(index()), "select the device"); }
+  std::shared_ptr<void> make_current() override { return std::make_shared<OnDevice>(index()); }
 
  private:
   using Unused = std::uint32_t;

@@ -11,7 +11,7 @@ namespace {
 
 /// Starting the library needs a GPU context.
 GdsLibrary& start_gds(const FetchRequest& request) {
-  request.select_device(0);
+  const auto selected = request.select_device(0);
   return open_gds(request.devices.front().kind);
 }
 
@@ -38,7 +38,7 @@ class GdsFetcher final : public Fetcher {
   }
 
   std::shared_ptr<void> register_buffer(unsigned device, std::span<std::byte> buffer) override {
-    request_.select_device(device);
+    const auto selected = request_.select_device(device);
     return library_->register_buffer(buffer);
   }
 
@@ -58,7 +58,7 @@ class GdsFetcher final : public Fetcher {
       read.landed = read.buffer;
       wanted_ranges(read, read.range.size(), ranges_);
       if (ranges_.empty()) return false;
-      fetcher_.request_.select_device(read.device);
+      const auto selected = fetcher_.request_.select_device(read.device);
       const auto file = fetcher_.files_->open(read.file);
       const int direct = fetcher_.request_.direct == Direct::off ? -1 : file->direct_descriptor();
       handle_ = fetcher_.library_->register_file(file, direct >= 0 ? direct : file->file().descriptor());

@@ -139,9 +139,9 @@ struct FetchRequest {
   Io io = Io::automatic;
   Direct direct = Direct::automatic;
   std::vector<DeviceId> devices;
-  /// Makes one of `devices` the calling thread's. Without it the fetcher touches no device, and only serves
-  /// to be probed for a plan.
-  std::function<void(unsigned)> select_device;
+  /// Makes one of `devices` the calling thread's while the result lives. Without it the fetcher touches no
+  /// device, and only serves to be probed for a plan.
+  std::function<std::shared_ptr<void>(unsigned)> select_device;
   Log log;
 };
 

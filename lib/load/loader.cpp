@@ -65,7 +65,7 @@ Loader::Loader(std::shared_ptr<const LoadSetup> setup, Report report)
   devices_ = open_devices(setup_->devices);
   const double opening_seconds = clock.seconds();
   FetchRequest request = fetch_request(*setup_);
-  request.select_device = [devices = devices_](unsigned device) { devices[device]->make_current(); };
+  request.select_device = [devices = devices_](unsigned device) { return devices[device]->make_current(); };
   fetcher_ = catalog.source->make_fetcher(catalog.files, request);
   pipeline_ = std::make_unique<Pipeline>(catalog, *fetcher_, devices_);
 

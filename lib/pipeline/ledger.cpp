@@ -95,9 +95,13 @@ std::uint64_t Ledger::device_bytes(const Schedule& schedule) {
 Ledger::Ledger(const Run& run)
     : run_(run),
       read_by_output_(run.layout.outputs.size()),
-      read_by_input_(run.schedule.inputs.size()),
       read_by_window_(run.schedule.windows.size()),
-      sent_by_window_(run.schedule.windows.size() * run.devices.size()) {}
+      sent_by_window_(run.schedule.windows.size() * run.devices.size()) {
+  for (const std::uint32_t index : run.schedule.sources) {
+    const SourceTensor& source = run.catalog.tensors[index];
+    if (source.stored_crc) stored_[index].whole_copy = whole_copy_of(run.layout, run.schedule, source, index);
+  }
+}
 
 Tally* Ledger::tally_of(std::uint32_t output) const {
   const Route& route = run_.schedule.routes[output];
@@ -129,10 +133,10 @@ void Ledger::enter_read(const Slot& slot, Range chunk, const std::byte* data) {
   if (sums_whole(window)) read_by_window_[slot.window] ^= term_of(window.range(), chunk, data);
   sum_copies(slot, chunk, data);
   for (const std::uint32_t index : run_.schedule.sources_of(window)) {
+    const auto stored = stored_.find(index);
+    if (stored == stored_.end() || stored->second.whole_copy) continue;
     const SourceTensor& source = run_.catalog.tensors[index];
-    if (!source.stored_crc || whole_copy_of(run_.layout, run_.schedule, source, index)) continue;
-    read_by_input_[run_.schedule.input_of(index)] ^=
-        term_of({source.offset, source.offset + source.bytes}, chunk, data);
+    stored->second.read ^= term_of({source.offset, source.offset + source.bytes}, chunk, data);
   }
 }
 
@@ -236,15 +240,11 @@ void Ledger::compare() {
     if (schedule.routes[i].copied && audit_.tallies[i].crc != read_by_output_[i])
       audit_.damaged_outputs.push_back(i);
   }
-  for (const std::uint32_t index : schedule.sources) {
-    const SourceTensor& source = run_.catalog.tensors[index];
-    if (!source.stored_crc) continue;
+  for (const auto& [index, stored] : stored_) {
     std::optional<std::uint32_t>& found = audit_.stored_crcs.emplace_back(index).found;
-    if (const auto copy = whole_copy_of(run_.layout, schedule, source, index)) {
-      found = crc_finish(audit_.tallies[*copy].crc, source.bytes);
-    } else if (host_saw_bytes) {
-      found = crc_finish(read_by_input_[schedule.input_of(index)], source.bytes);
-    }
+    if (!stored.whole_copy && !host_saw_bytes) continue;
+    found = crc_finish(stored.whole_copy ? audit_.tallies[*stored.whole_copy].crc : stored.read.load(),
+                       run_.catalog.tensors[index].bytes);
   }
 }
 

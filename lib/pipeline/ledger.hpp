@@ -10,6 +10,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -69,6 +70,11 @@ class Ledger {
   class Inspection;
   using Sums = std::vector<std::atomic<std::uint32_t>>;
 
+  struct StoredSum {
+    std::optional<std::uint32_t> whole_copy;  ///< an output whose CRC serves, so that `read` isn't needed
+    std::atomic<std::uint32_t> read = 0;
+  };
+
   [[nodiscard]] bool inspects_pieces() const;
   [[nodiscard]] bool sums_whole(const Window& window) const;
   [[nodiscard]] std::uint32_t* arrivals_on(unsigned device) const;
@@ -78,9 +84,9 @@ class Ledger {
 
   const Run& run_;
   Sums read_by_output_;
-  Sums read_by_input_;
   Sums read_by_window_;
-  Sums sent_by_window_;  ///< and then by device
+  Sums sent_by_window_;                        ///< and then by device
+  std::map<std::uint32_t, StoredSum> stored_;  ///< by source, for those that have a stored checksum
   std::atomic<bool> had_one_copy_ = false;
 
   std::vector<std::uint32_t> windows_needed_;
