@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from harness import needs_simulation, simulated, summary, write_safetensors, write_sparse
+from harness import needs_simulation, simulated, summary, write_safetensors
 
 pytestmark = needs_simulation
 
@@ -79,31 +79,6 @@ def test_a_wrong_conversion_kernel_is_caught_by_full_verification(fst, model):
 def test_device_memory_that_runs_out(fst, model):
     assert "(999 bytes) are free" in fst.error(1, model, "--device", "cuda", env=simulated(free_bytes=999))
     assert "out of memory" in fst.error(1, model, "--device", "cuda", env=simulated(failed_allocation=2))
-
-
-def test_a_gigabyte_of_scales_takes_turns_in_bounded_memory(fst, tmp_path):
-    layer = {"weight": ("I8", [8192, 8192]), "weight_scale": ("F32", [8192, 256])}  # 64 and 8 MiB
-    tensors = {f"{i}.{leaf}": tensor for i in range(128) for leaf, tensor in layer.items()}
-    path = write_sparse(tmp_path / "sparse.safetensors", tensors)
-    for where in (["cuda"], ["cpu", "--stream"]):
-        report = fst.report(path, "--dequantize", "--dry-run", "--device", *where, env=simulated())
-        assert report["staging_device_bytes"] <= 256 << 20 and report["bytes_read"] == 128 * (72 << 20)
-
-
-@pytest.mark.parametrize(
-    "options", ["", "--tp 4 --rank 1", "--stream --dtype f32", "--quantize fp8 --scale tensor"]
-)
-def test_a_cold_load_stays_within_its_memory_on_any_number_of_cpus(fst, tmp_path, options):
-    weights = {f"model.layers.{i}.mlp.down_proj.weight": ("BF16", [4096, 4096]) for i in range(64)}
-    write_sparse(tmp_path / "model.safetensors", weights)
-    config = {"model_type": "llama", "hidden_size": 4096, "num_attention_heads": 32}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    held_weight = 32 << 20 if "--scale" in options else 0
-    cold = [tmp_path, "--dry-run", "--device", "cuda", "--direct", "on", *options.split()]
-    for threads in range(1, 33):
-        report = fst.report(*cold, "--threads", threads, env=simulated())
-        assert report["staging_host_bytes"] <= 256 << 20
-        assert report["staging_device_bytes"] - held_weight <= 256 << 20
 
 
 @pytest.mark.parametrize(("architecture", "dtype"), [("gfx942", "F8_E4M3FNUZ"), ("gfx950", "F8_E4M3")])

@@ -189,14 +189,3 @@ def test_a_closed_or_full_stdout(fst, model):
 def test_threads_follow_the_affinity_mask(fst, model):
     one_cpu = {min(os.sched_getaffinity(0))}
     assert fst.report(model, preexec_fn=lambda: os.sched_setaffinity(0, one_cpu))["threads"] == 1
-
-
-@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU runtime has resident memory of its own")
-@pytest.mark.parametrize("io", ["auto", "mmap"])
-def test_streaming_a_cached_file_stays_small(fst, tmp_path, io):
-    path = write_safetensors(tmp_path / "m.safetensors", {"w": ("U8", [256 << 20], b"\1" * (256 << 20))})
-    # A child's peak starts at its parent's size, so a small program stands between.
-    command = ["/usr/bin/time", "-f", "%M", *fst.command(path, "--stream", "--threads", 2, "--io", io)]
-    if not Path(command[0]).exists():
-        pytest.skip("needs GNU time")
-    assert int(subprocess.run(command, capture_output=True, check=True).stderr) < 128 << 10

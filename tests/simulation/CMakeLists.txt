@@ -11,6 +11,7 @@ add_custom_command(TARGET fst_simulated_gpu POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink ../lib/$<TARGET_SONAME_FILE_NAME:fst> ${simulation}/$<TARGET_SONAME_FILE_NAME:fst>)
 
 add_library(fst_simulated_cufile SHARED cufile.cpp)
+target_include_directories(fst_simulated_cufile PRIVATE ..)
 set_target_properties(fst_simulated_cufile PROPERTIES OUTPUT_NAME cufile SOVERSION 0 LIBRARY_OUTPUT_DIRECTORY ${simulation})
 
 add_library(fst_faults MODULE faults.cpp)

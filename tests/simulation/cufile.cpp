@@ -6,6 +6,8 @@
 #include <cstring>
 #include <fstream>
 
+#include "simulation/device_address.hpp"
+
 namespace {
 
 struct Status {
@@ -51,7 +53,7 @@ ssize_t cuFileRead(void* handle, void* buffer, std::size_t bytes, off_t offset, 
   void* bounce = std::aligned_alloc(4096, rounded);
   ssize_t got = pread(*static_cast<int*>(handle), bounce, rounded, offset);
   if (got > static_cast<ssize_t>(bytes)) got = static_cast<ssize_t>(bytes);
-  if (got > 0) std::memcpy(static_cast<char*>(buffer) + buffer_offset, bounce, got);
+  if (got > 0) std::memcpy(static_cast<char*>(fst::test::memory_behind(buffer)) + buffer_offset, bounce, got);
   std::free(bounce);
   return got;
 }

@@ -1,4 +1,6 @@
 // Four simulated GPUs as a plug-in, so that the real commands run their GPU path on any machine.
+#include <fstream>
+
 #include "simulation/simulated_gpu.hpp"
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
@@ -8,6 +10,12 @@ namespace {
 
 long setting(const char* name, long otherwise = 0) {
   return static_cast<long>(parse_unsigned(environment(name).value_or("")).value_or(otherwise));
+}
+
+/// Appends each change at once, since the commands may leave without running any destructor.
+void log_memory(const char* kind, std::int64_t bytes) {
+  if (const auto path = environment("FST_SIMULATED_MEMORY_LOG"))
+    std::ofstream(*path, std::ios::app) << fmt::format("{} {}\n", kind, bytes);
 }
 
 class SimulatedBackend final : public Backend {
@@ -29,7 +37,7 @@ class SimulatedBackend final : public Backend {
     faults.flipped_kernel = setting("FST_SIMULATED_FLIPPED_KERNEL");
     faults.failed_allocation = setting("FST_SIMULATED_FAILED_ALLOCATION");
     faults.free_bytes = setting("FST_SIMULATED_FREE_BYTES", static_cast<long>(faults.free_bytes));
-    return std::make_shared<SimulatedGpu>(describe(index), faults);
+    return std::make_shared<SimulatedGpu>(describe(index), faults, log_memory);
   }
 };
 

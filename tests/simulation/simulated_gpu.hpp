@@ -1,6 +1,6 @@
 // A GPU made of host memory, whose queues put work off for as long as the interface allows. A slot that is
 // reused early, or a result that is read early, then gives wrong bytes every time rather than once in a
-// while.
+// while. The host can't touch its memory: see device_address.hpp.
 #pragma once
 
 #include <atomic>
@@ -13,6 +13,7 @@
 
 #include "backends/host/host_backend.hpp"
 #include "fst/error.hpp"
+#include "simulation/device_address.hpp"
 
 namespace fst::test {
 
@@ -26,9 +27,14 @@ struct DeviceFaults {
   std::uint64_t free_bytes = std::uint64_t{16} << 30;
 };
 
+/// Is told of every byte that is taken or, as a negative count, given back. The kind is "device" or "pinned".
+using MemoryMeter = std::function<void(const char* kind, std::int64_t bytes)>;
+
 class SimulatedGpu final : public Device {
  public:
-  SimulatedGpu(DeviceInfo info, const DeviceFaults& faults) : info_(std::move(info)), faults_(faults) {}
+  SimulatedGpu(
+      DeviceInfo info, const DeviceFaults& faults, MemoryMeter meter = [](const char*, std::int64_t) {})
+      : info_(std::move(info)), faults_(faults), meter_(std::move(meter)) {}
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
   [[nodiscard]] std::uint64_t free_bytes() const override { return faults_.free_bytes; }
@@ -39,12 +45,13 @@ class SimulatedGpu final : public Device {
     constexpr std::align_val_t alignment{256};
     auto* memory = static_cast<std::byte*>(operator new(bytes, alignment));
     std::memset(memory, 0xa5, bytes);
+    std::byte* start = device_address_of(memory);
     const std::lock_guard lock(allocated_->mutex);
-    allocated_->ends[memory] = memory + bytes;
-    return {memory, [allocated = allocated_](std::byte* address) {
+    allocated_->ends[start] = start + bytes;
+    return {start, [memory, allocated = allocated_, metered = meter("device", bytes)](std::byte* address) {
               const std::lock_guard freeing(allocated->mutex);
               allocated->ends.erase(address);
-              operator delete(address, alignment);
+              operator delete(memory, alignment);
             }};
   }
 
@@ -65,7 +72,7 @@ class SimulatedGpu final : public Device {
     };
   }
 
-  std::shared_ptr<void> pin(std::span<std::byte> /*host*/) override { return nullptr; }
+  std::shared_ptr<void> pin(std::span<std::byte> host) override { return meter("pinned", host.size()); }
   std::unique_ptr<Queue> make_queue() override { return std::make_unique<LateQueue>(*this); }
 
  private:
@@ -76,29 +83,42 @@ class SimulatedGpu final : public Device {
     ~LateQueue() override { run_until(queued_); }
 
     void upload(std::byte* device, const std::byte* host, std::size_t bytes) override {
+      std::byte* memory = memory_behind(device);
       const long number = ++gpu_.uploads_;
       if (number == gpu_.faults_.failed_upload) throw Error(Failure::system, "simulated: the copy failed");
       enqueue([=, this] {
-        std::memcpy(device, host, bytes);
-        if (number == gpu_.faults_.flipped_upload) device[bytes / 2] ^= std::byte{4};
+        std::memcpy(memory, host, bytes);
+        if (number == gpu_.faults_.flipped_upload) memory[bytes / 2] ^= std::byte{4};
       });
     }
 
     void download(std::byte* host, const std::byte* device, std::size_t bytes) override {
-      enqueue([=] { std::memcpy(host, device, bytes); });
+      enqueue([=] { std::memcpy(host, memory_behind(device), bytes); });
     }
 
     void run(std::span<const Op> ops) override {
       const bool writes = !ops.empty() && ops[0].dst != nullptr && ops[0].conversion != Conversion::zero;
       const bool flips = writes && ++gpu_.kernels_ == gpu_.faults_.flipped_kernel;
-      enqueue([this, flips, backwards = std::vector(ops.rbegin(), ops.rend())] {
+      std::vector backwards(ops.rbegin(), ops.rend());
+      for (Op& op : backwards) {
+        op.src = memory_behind(op.src);
+        op.dst = memory_behind(op.dst);
+        op.scales = memory_behind(op.scales);
+        op.tally = memory_behind(op.tally);
+      }
+      enqueue([this, flips, backwards] {
         host_->run(backwards);
         if (flips) backwards.back().dst[0] ^= std::byte{1};
       });
     }
 
     void checksum(std::span<const Region> regions) override {
-      enqueue([this, copy = std::vector(regions.begin(), regions.end())] { host_->checksum(copy); });
+      std::vector copy(regions.begin(), regions.end());
+      for (Region& region : copy) {
+        region.data = memory_behind(region.data);
+        region.sum = memory_behind(region.sum);
+      }
+      enqueue([this, copy] { host_->checksum(copy); });
     }
 
     void finish() override { run_until(queued_); }
@@ -121,6 +141,13 @@ class SimulatedGpu final : public Device {
     std::size_t queued_ = 0;
   };
 
+  /// Counts the bytes as taken for as long as the result lives.
+  std::shared_ptr<void> meter(const char* kind, std::uint64_t bytes) {
+    const auto count = static_cast<std::int64_t>(bytes);
+    meter_(kind, count);
+    return {this, [meter = meter_, kind, count](void*) { meter(kind, -count); }};
+  }
+
   /// The memory may outlive the device.
   struct Allocated {
     std::mutex mutex;
@@ -130,6 +157,7 @@ class SimulatedGpu final : public Device {
   std::shared_ptr<Allocated> allocated_ = std::make_shared<Allocated>();
   DeviceInfo info_;
   DeviceFaults faults_;
+  MemoryMeter meter_;
   std::atomic<unsigned> queues_ = 0;
   std::atomic<long> allocations_ = 0;
   std::atomic<long> uploads_ = 0;
