@@ -118,7 +118,7 @@ void Pipeline::equip(const RunSizes& sizes) {
     if (!workspace.queue) workspace.queue = devices_[device]->make_queue();
     if (workspace.memory && workspace.bytes >= sizes.device_bytes()) continue;
     workspace.memory.reset();
-    workspace.bytes = round_up(sizes.device_bytes(), MiB);
+    workspace.bytes = sizes.device_bytes();
     workspace.memory = devices_[device]->allocate(workspace.bytes);
   }
 }

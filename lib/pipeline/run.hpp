@@ -8,6 +8,7 @@
 #include "io/source.hpp"
 #include "pipeline/destination.hpp"
 #include "schedule/schedule.hpp"
+#include "sys/numbers.hpp"
 
 namespace fst {
 
@@ -60,8 +61,9 @@ struct RunSizes {
   [[nodiscard]] std::uint64_t slot_host_bytes() const { return window_bytes + gather_bytes + download_bytes; }
   [[nodiscard]] std::uint64_t slot_device_bytes() const { return staging_bytes + result_bytes; }
   [[nodiscard]] std::uint64_t host_bytes() const { return slots * slot_host_bytes(); }
+  /// Rounded up, so that a later run with a few more tensors can reuse the allocation.
   [[nodiscard]] std::uint64_t device_bytes() const {
-    return (slots * slot_device_bytes()) + ledger_bytes + scratch_bytes;
+    return round_up((slots * slot_device_bytes()) + ledger_bytes + scratch_bytes, MiB);
   }
 };
 

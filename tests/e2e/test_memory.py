@@ -82,7 +82,7 @@ def test_more_scales_than_the_limit_take_turns(tmp_path, device):
     tensors = {f"{i}.{leaf}": tensor for i in range(48) for leaf, tensor in layer.items()}
     path = write_sparse(tmp_path / "sparse.safetensors", tensors)
     peaks = measure(tmp_path, path, "--dequantize", "--stream", "--threads", 2, "--device", device)
-    assert peaks.report["bytes_read"] == 48 * 12 * MIB
+    assert 48 * 12 * MIB <= peaks.report["bytes_read"] < (48 * 12 + 4) * MIB  # once, in whole pages
     assert peaks.device <= LIMIT and peaks.resident <= LIMIT + PROGRAM
 
 
