@@ -22,8 +22,8 @@ namespace {
 
 int failures = 0;
 
-void expect(bool holds, const char* condition, int line) {
-  if (holds) return;
+void expect(bool is_true, const char* condition, int line) {
+  if (is_true) return;
   std::cerr << "line " << line << ": " << condition << '\n';
   ++failures;
 }
@@ -49,6 +49,10 @@ std::string names_of(Enum... values) {
 constexpr const char* weight_name = "model.layers.0.mlp.up_proj.weight";
 constexpr std::array<float, 8> weight = {1, -2, 3, 4, 5, 6.5, 7, 8};
 constexpr std::uint32_t crc_of_digits = 0xcbf43926;  // CRC-32's published check value, for "123456789"
+
+bool holds(const fst::Tensor& tensor, std::span<const float> values) {
+  return std::ranges::equal(std::span(tensor.data.get(), tensor.bytes), std::as_bytes(values));
+}
 
 void write_checkpoint() {
   const std::string header = std::string("{\"") + weight_name +
@@ -248,7 +252,7 @@ void use_load() {
   EXPECT(model->tensors().size() == 2 && model->find("absent") == nullptr &&
          model->find("digits", 0) != nullptr);
   EXPECT(fails_with(fst::Failure::usage, [&] { (void)model->at("absent"); }));
-  EXPECT(std::memcmp(model->at(weight_name).data.get(), weight.data(), sizeof weight) == 0);
+  EXPECT(holds(model->at(weight_name), weight));
 
   const fst::Tensor kept = model->at("digits");
   model.reset();
@@ -269,7 +273,7 @@ void use_plans() {
   const fst::Plan split(fst::Checkpoint({"model.safetensors"}, options), options);
   EXPECT(split.report().dry_run && !split.report().gb_per_s());
   EXPECT(split.tensors().size() == 4 && split.tensors().at(0).data == nullptr);
-  EXPECT(std::memcmp(split.load().at(weight_name, 1).data.get(), &weight[4], sizeof weight / 2) == 0);
+  EXPECT(holds(split.load().at(weight_name, 1), std::span(weight).last(4)));
 
   options = on_cpu();
   options.quantize = fst::DType::i8;
