@@ -229,7 +229,7 @@ REFUSALS = {
     "meta": lambda memory: ("w", memory.to("meta")),
     "sparse": lambda memory: ("w", memory.to_sparse()),
     "negated": lambda memory: ("w", memory._neg_view()),
-    "conjugated": lambda memory: Copy("w", memory.view(torch.complex64).conj(), dtype="C64"),
+    "conjugate": lambda memory: Copy("w", memory.view(torch.complex64).conj(), dtype="C64"),
     "safetensors lacks": lambda memory: ("w", zeros(4, 6, dtype=torch.complex128)),
     "Wrapper": lambda memory: ("w", torch.Tensor._make_wrapper_subclass(Wrapper, (4, 6))),
     "freed": lambda memory: ("w", freed()),

@@ -182,6 +182,23 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(save, change, strict, me
     assert values(model) == before
 
 
+@pytest.mark.parametrize("tie", [None, 1, -1])
+def test_a_model_of_many_tensors_is_filled_whole(save, tie):
+    ours, theirs = (nn.ParameterList(torch.zeros(3) for _ in range(1500)).to(TORCH_DEVICE) for _ in range(2))
+    if tie:
+        ours[tie], theirs[tie] = ours[0], theirs[0]
+    state = {str(i): torch.arange(3.0) + i for i in range(1500)}
+    for change in ({"surplus": torch.ones(2)}, {"2": torch.ones(2)}):
+        with pytest.raises(fstload.StateDictError):
+            load_into(ours, save(state | change))
+        assert values(ours) == values(theirs)
+    with pytest.raises(fstload.StateDictError, match="1499"):
+        load_into(ours, save(state | {"1499": torch.ones(2)}))
+    assert all(ours[i].tolist() in ([0, 0, 0], state[str(i)].tolist()) for i in range(2, 1499))
+    assert load_into(ours, save(state)) == tuple(theirs.load_state_dict(state))
+    assert values(ours) == values(theirs)
+
+
 def test_a_model_without_memory_is_refused(save):
     with pytest.raises(fstload.UsageError, match="to_empty"):
         load_into(plain().to("meta"), save(plain().state_dict()))

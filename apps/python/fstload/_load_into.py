@@ -2,20 +2,25 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import closing, suppress
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from fstload import _core
-from fstload._checkpoint import Checkpoint
+from fstload._checkpoint import Checkpoint, Transfer
 from fstload._dtypes import array_shape
 from fstload._errors import StateDictError, UsageError
 from fstload._options import OPENING, READING, Paths, Progress, each, stream_handle
 from fstload._torch_memory import empty, load_plan, plan_one_rank, planned_tensors
+
+Offered: TypeAlias = Mapping[str, _core.StoredTensor | _core.Tensor]
+
+# Preparing the copies of more tensors than this takes so long that the first of them should load meanwhile.
+_MANY_TENSORS = 1000
 
 
 class IncompatibleKeys(NamedTuple):
@@ -41,20 +46,26 @@ def load_into(
         _Stored(path, options) if options.keys() <= OPENING | READING else _Planned(path, options, tensors)
     )
     offered = source.tensors
-    routes = _Routes(tensors, offered, hooked)
-    keys = IncompatibleKeys(routes.untied(routes.absent), [name for name in offered if name not in tensors])
+    absent = [name for name in tensors if name not in offered]
+    unexpected = [name for name in offered if name not in tensors]
+    keys = IncompatibleKeys(_untied(absent, tensors, offered), unexpected)
     # Hooks may supply or take any name, so with them the verdict has to wait.
-    _raise_if_incompatible(target, path, keys if strict and not hooked else None, routes.mismatches)
+    verdict = keys if strict and not hooked else None
+    may_start_early = len(tensors) > _MANY_TENSORS and not hooked and not any(verdict or ())
 
-    for_hooks = [name for name in keys.unexpected_keys if name.startswith(hooked)]
-    try:
-        temporaries = source.load(routes.direct, routes.indirect + for_hooks, progress)
-    finally:
-        # Autograd must learn of the writes, or it would use a graph that was made with the old values.
-        torch.autograd.graph.increment_version([tensors[name] for name in routes.direct])
+    with closing(source):
+        if may_start_early and isinstance(source, _Stored):
+            source.start_early(tensors)
+        fitting, others = _sort_out(tensors, offered, hooked)
+        unhooked = [name for name in others if not name.startswith(hooked)]
+        _raise_if_incompatible(target, path, verdict, _mismatches(unhooked, tensors, offered))
+        direct, indirect = _resolve_ties(tensors, fitting, others)
+        _note_writes(tensors, direct)
+        for_hooks = [name for name in unexpected if name.startswith(hooked)]
+        temporaries = source.load(direct, indirect + for_hooks, progress)
     if not hooked:
         with torch.no_grad():
-            for name in routes.indirect:
+            for name in indirect:
                 tensors[name].copy_(temporaries.pop(name).reshape(tensors[name].shape))
         return keys
 
@@ -63,7 +74,7 @@ def load_into(
     unread = torch.empty(0, device="meta")
     state = {name: temporaries.get(name, tensors.get(name, unread)) for name in offered}
     missing, unexpected = target.load_state_dict(state, strict=False)
-    keys = IncompatibleKeys(routes.untied(missing), unexpected)
+    keys = IncompatibleKeys(_untied(missing, tensors, offered), unexpected)
     _raise_if_incompatible(target, path, keys if strict else None, [])
     return keys
 
@@ -98,9 +109,10 @@ def _survey(target: Module | Mapping[str, torch.Tensor]) -> tuple[Mapping[str, A
             or "_load_from_state_dict" in members
         ):
             hooked.append(prefix)
-        for name, parameter in members["_parameters"].items():
-            if parameter is not None:
-                tensors[prefix + name] = parameter
+        if parameters := members["_parameters"]:
+            for name, parameter in parameters.items():
+                if parameter is not None:
+                    tensors[prefix + name] = parameter
         if buffers := members["_buffers"]:
             for name, buffer in buffers.items():
                 if buffer is not None and name not in module._non_persistent_buffers_set:
@@ -114,79 +126,89 @@ def _survey(target: Module | Mapping[str, torch.Tensor]) -> tuple[Mapping[str, A
     return tensors, tuple(hooked)
 
 
-class _Routes:
-    """Which way each of the target's tensors is filled."""
-
-    def __init__(
-        self,
-        tensors: Mapping[str, Any],
-        offered: Mapping[str, _core.StoredTensor | _core.Tensor],
-        hooked: tuple[str, ...],
-    ) -> None:
-        self.direct: dict[str, _core.Destination] = {}  # written by fst
-        self.indirect: list[str] = []  # copied by PyTorch from a temporary, in the target's order
-        self.absent: list[str] = []
-        self.mismatches: list[str] = []
-        self._tensors = tensors
-        self._last_name_at: dict[int, str] = {}
-        indirect_addresses = set()
-        for name, tensor in tensors.items():
-            if (source := offered.get(name)) is None:
-                self.absent.append(name)
-                continue
-            destination = _plain_memory(name, tensor)
-            if destination is None and getattr(tensor, "is_meta", False) and not is_lazy(tensor):
-                raise UsageError(
-                    f"{name!r} is on the meta device. Give the model memory first, with to_empty()."
-                )
-            address = destination.address if destination else 0
-            tied = self._last_name_at.get(address)
-            if address:
-                self._last_name_at[address] = name
-            is_hooked = hooked and name.startswith(hooked)
-            if (
-                destination
-                and destination.takes(source)
-                and not is_hooked
-                and address not in indirect_addresses
-            ):
-                if tied and destination.is_same_view(self.direct[tied]):
-                    del self.direct[tied]  # the last name wins, as in load_state_dict
-                self.direct[name] = destination
-                continue
-            if not is_hooked:
-                self._check(name, tensor, source)
-            self.indirect.append(name)
-            indirect_addresses.add(address)
-
-    def untied(self, missing: list[str]) -> list[str]:
-        """The names without those whose memory is filled under another name."""
-        lacking = set(missing)
-
-        def is_filled(name: str) -> bool:
-            own = _plain_memory(name, self._tensors.get(name))
-            other_name = self._last_name_at.get(own.address) if own else None
-            if own is None or other_name is None or other_name in lacking:
-                return False
-            other = _plain_memory(other_name, self._tensors[other_name])
-            return other is not None and own.is_same_view(other)
-
-        return [name for name in missing if not is_filled(name)]
-
-    def _check(self, name: str, tensor: object, source: _core.StoredTensor | _core.Tensor) -> None:
-        if not isinstance(tensor, torch.Tensor):
+def _sort_out(
+    tensors: Mapping[str, Any], offered: Offered, hooked: tuple[str, ...]
+) -> tuple[dict[str, _core.Destination], dict[str, _core.Destination | None]]:
+    """The offered tensors that fst can write itself, and the others, with their memory if it is plain."""
+    fitting: dict[str, _core.Destination] = {}
+    others: dict[str, _core.Destination | None] = {}
+    tensor_types = {kind for kind in set(map(type, tensors.values())) if issubclass(kind, torch.Tensor)}
+    for name, tensor in tensors.items():
+        if (source := offered.get(name)) is None:
+            continue
+        if type(tensor) not in tensor_types:
             raise UsageError(f"{name!r} is a {type(tensor).__name__}, not a tensor. Pass the module instead.")
-        shape = array_shape(source)
-        if shape != tensor.shape and not (tensor.dim() == 0 and shape == (1,)):
-            self.mismatches.append(
+        destination = _plain_memory(name, tensor)
+        if destination and destination.takes(source) and not (hooked and name.startswith(hooked)):
+            fitting[name] = destination
+        elif tensor.is_meta and not is_lazy(tensor):
+            raise UsageError(f"{name!r} is on the meta device. Give the model memory first, with to_empty().")
+        else:
+            others[name] = destination
+    return fitting, others
+
+
+def _mismatches(names: Iterable[str], tensors: Mapping[str, torch.Tensor], offered: Offered) -> list[str]:
+    lines = []
+    for name in names:
+        tensor, shape = tensors[name], array_shape(offered[name])
+        if shape != tensor.shape and not (shape == (1,) and tensor.dim() == 0):
+            lines.append(
                 f"size mismatch for {name}: copying a param with shape {torch.Size(shape)} from checkpoint, "
                 f"the shape in current model is {tensor.shape}."
             )
+    return lines
+
+
+def _untied(missing: list[str], tensors: Mapping[str, Any], offered: Offered) -> list[str]:
+    """The names without those whose memory is filled under another name."""
+    memory = {
+        name: own for name in missing if (own := _plain_memory(name, tensors.get(name))) and own.address
+    }
+    if not memory:
+        return missing
+    # Only a tensor of the same shape can be tied, and the checkpoint knows shapes sooner than PyTorch does.
+    shapes = {tuple(tensors[name].shape) for name in memory}
+    lacking, filled = set(missing), defaultdict(list)
+    for name, source in offered.items():
+        may_be_tied = name in tensors and name not in lacking and array_shape(source) in shapes
+        if may_be_tied and (other := _plain_memory(name, tensors[name])):
+            filled[other.address].append(other)
+    tied = {name for name, own in memory.items() if any(map(own.is_same_view, filled[own.address]))}
+    return [name for name in missing if name not in tied]
+
+
+def _resolve_ties(
+    names: Iterable[str],
+    fitting: Mapping[str, _core.Destination],
+    others: Mapping[str, _core.Destination | None],
+) -> tuple[dict[str, _core.Destination], list[str]]:
+    """What fst is to write, and what PyTorch is to copy from temporaries afterwards.
+
+    Of names for the same memory the last wins, as in load_state_dict.
+    """
+    direct: dict[str, _core.Destination] = {}
+    indirect: list[str] = []
+    last_name_at: dict[int, str] = {}
+    for name in names:
+        destination, tied = fitting.get(name) or others.get(name), None
+        if destination and (address := destination.address):
+            tied, last_name_at[address] = last_name_at.get(address), name
+        if name in others or (tied and tied not in direct):
+            indirect.append(name)
+        elif destination:
+            if tied and destination.is_same_view(direct[tied]):
+                del direct[tied]
+            direct[name] = destination
+    return direct, indirect
+
+
+def _note_writes(tensors: Mapping[str, torch.Tensor], names: Iterable[str]) -> None:
+    """Tells autograd, which would otherwise use a graph that was made with the old values."""
+    torch.autograd.graph.increment_version([tensors[name] for name in names])
 
 
 def _plain_memory(name: str, tensor: object) -> _core.Destination | None:
-    if not isinstance(tensor, torch.Tensor):
-        return None
     try:
         return _core.destination(tensor, name, stream_handle)
     except UsageError:
@@ -199,23 +221,59 @@ class _Stored:
     def __init__(self, path: Paths, options: Mapping[str, object]) -> None:
         self._checkpoint = Checkpoint(path, **options)
         self.tensors = self._checkpoint.tensors
+        self._transfers: dict[str, Transfer] = {}
+        self._started: set[str] = set()
+
+    def start_early(self, targets: Mapping[str, Any]) -> None:
+        """Starts on the first sixth of the bytes if they all fit, which keeps the bus busy for a while."""
+        wanted_bytes = sum(tensor.nbytes for tensor in self.tensors.values()) // 6
+        first = {}
+        for name, tensor in targets.items():
+            if wanted_bytes <= 0:
+                break
+            if (source := self.tensors.get(name)) is not None:
+                first[name] = tensor
+                wanted_bytes -= source.nbytes
+        fitting, others = _sort_out(first, self.tensors, ())
+        if not others:
+            direct, _ = _resolve_ties(first, fitting, others)
+            _note_writes(first, direct)
+            self._add(direct.items())
+            self._started = set(direct)
 
     def load(
         self, direct: Mapping[str, _core.Destination], indirect: Collection[str], progress: Progress
     ) -> dict[str, torch.Tensor]:
+        started, self._started = self._started, set()
+        if not started <= direct.keys():  # a tied name is to overwrite one of them
+            self._wait(progress)
         temporaries = {name: empty(self.tensors[name], "cpu") for name in indirect}
-        copies: defaultdict[str, list[tuple[str, object]]] = defaultdict(list)
-        for copy in direct.items():
-            copies[copy[1].device].append(copy)
-        if temporaries:
-            copies["cpu"] += temporaries.items()
-        with ExitStack() as stack:
-            transfers = [stack.enter_context(self._checkpoint.transfer(device)) for device in copies]
-            for transfer, batch in zip(transfers, copies.values(), strict=True):
-                transfer.add(batch)
-            for transfer in transfers:
-                transfer.wait(progress)
+        copies = [copy for copy in direct.items() if copy[0] not in started]
+        copies += [(name, _core.destination(made, name, stream_handle)) for name, made in temporaries.items()]
+        self._add(copies)
+        self._wait(progress)
         return temporaries
+
+    def close(self) -> None:
+        try:
+            if self._started:  # the load was refused after an early start, which must leave whole tensors
+                self._wait(None)
+        finally:
+            for transfer in self._transfers.values():
+                transfer.close()
+
+    def _add(self, copies: Iterable[tuple[str, _core.Destination]]) -> None:
+        by_device = defaultdict(list)
+        for copy in copies:
+            by_device[copy[1].device].append(copy)
+        for device, batch in by_device.items():
+            if device not in self._transfers:
+                self._transfers[device] = self._checkpoint.transfer(device)
+            self._transfers[device].add(batch)
+
+    def _wait(self, progress: Progress) -> None:
+        for transfer in self._transfers.values():
+            transfer.wait(progress)
 
 
 class _Planned:
@@ -243,6 +301,9 @@ class _Planned:
                 if all(name in kept and _alike(kept[name], self.tensors[name]) for name in wanted):
                     plan = smaller
         return load_plan(plan, direct, progress)
+
+    def close(self) -> None:
+        """A plan leaves nothing running."""
 
 
 def _alike(one: _core.Tensor, other: _core.Tensor) -> bool:
