@@ -102,6 +102,9 @@ DeviceChoice choose_devices(const std::string& spec, bool has_local_rank) {
 }
 
 std::vector<std::shared_ptr<Device>> open_devices(const std::vector<DeviceInfo>& devices) {
+  // The host has nothing to start, so a forked child can load to it whichever locks it inherited.
+  if (!devices.empty() && devices.front().id.kind == DeviceKind::cpu)
+    return std::vector(devices.size(), host_backend().open(0));
   struct Entry {
     std::mutex mutex;
     std::shared_ptr<Device> device;

@@ -1,5 +1,7 @@
 #include "io/mapping.hpp"
 
+#include <pthread.h>
+
 #include <cerrno>
 #include <csetjmp>
 #include <csignal>
@@ -18,6 +20,10 @@ struct Visit {
 thread_local Visit* volatile current_visit = nullptr;
 std::mutex handler_mutex;
 unsigned living_guards = 0;
+
+// A child that inherited the mutex locked would wait for ever. It may inherit the handler, which is harmless.
+[[maybe_unused]] const int fork_handlers = pthread_atfork(
+    [] { handler_mutex.lock(); }, [] { handler_mutex.unlock(); }, [] { handler_mutex.unlock(); });
 
 void on_bus_error(int /*signal*/, siginfo_t* info, void* /*context*/) {
   const bool is_fault = info->si_code > 0;
