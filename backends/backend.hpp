@@ -33,8 +33,8 @@ class Queue {
   virtual void finish() = 0;
 };
 
-/// Waits, on the host, until a stream has done the work that it had when it was marked.
-using Fence = std::function<void()>;
+/// Tells, without waiting, whether a stream has done the work that it had when it was marked.
+using Fence = std::function<bool()>;
 
 /// Safe to use from several threads.
 class Device {
@@ -55,7 +55,7 @@ class Device {
 
   /// Marks how far the caller's stream has been filled.
   virtual Fence mark(GpuStream /*stream*/) {
-    return [] {};
+    return [] { return true; };
   }
 
   /// Makes host memory fit for fast uploads, to any device of this back end, while the result lives.

@@ -3,7 +3,7 @@
 #
 # Usage: scripts/check-install.sh BUILD_FOLDER
 #
-# python3 needs pip, nanobind and scikit-build-core. pip builds with BUILD_FOLDER's settings, so its three
+# python3 needs pip, nanobind, apache-tvm-ffi and scikit-build-core. pip builds with BUILD_FOLDER's settings, so its three
 # builds come from ccache if BUILD_FOLDER is in the checkout and was built with CCACHE_BASEDIR set to that.
 set -euo pipefail
 

@@ -194,7 +194,10 @@ class GpuDevice final : public Device {
           "mark the caller's stream, which must be one of the same device");
     return [event, index = index()] {
       const OnDevice waiting_on(index);
-      check(GPU(EventSynchronize)(event.get()), "wait for the caller's stream");
+      const GPU(Error_t) status = GPU(EventQuery)(event.get());
+      if (status != GPU(ErrorNotReady)) check(status, "wait for the caller's stream");
+      static_cast<void>(GPU(GetLastError)());  // not being ready is no error of the next launch
+      return status == GPU(Success);
     };
   }
 

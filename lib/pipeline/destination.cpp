@@ -51,10 +51,12 @@ class CallerDestination final : public Destination {
   CallerDestination(std::vector<Buffer> buffers, std::vector<Fence> fences)
       : buffers_(std::move(buffers)), fences_(std::move(fences)) {}
 
-  Gaps prepare(const Devices& /*devices*/) override {
-    for (const Fence& wait : fences_) wait();
-    return Gaps::spare_padding;
+  bool is_available() override {
+    while (!fences_.empty() && fences_.back()()) fences_.pop_back();
+    return fences_.empty();
   }
+
+  Gaps prepare(const Devices& /*devices*/) override { return Gaps::spare_padding; }
 
   [[nodiscard]] std::span<const Buffer> buffers() const override { return buffers_; }
   [[nodiscard]] Placement placement_of(std::uint32_t output) const override { return {output, 0}; }

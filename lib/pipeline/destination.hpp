@@ -47,6 +47,9 @@ class Destination {
   /// What prepare() will allocate on one of the run's devices.
   [[nodiscard]] virtual std::uint64_t bytes_to_allocate(unsigned /*device*/) const { return 0; }
 
+  /// False while the buffers are still in use by their owner.
+  [[nodiscard]] virtual bool is_available() { return true; }
+
   /// Makes the buffers ready to be written.
   virtual Gaps prepare(const Devices& devices) = 0;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <thread>
 
 #include "backends/host/host_backend.hpp"
 #include "ops/spanning.hpp"
@@ -41,17 +42,6 @@ void clear(const Run& run, Gaps gaps, std::span<Queue* const> queues) {
   for (Queue* queue : queues) queue->finish();
 }
 
-/// Where each device's workers run; empty for anywhere. They touch the slots first, which so land on the same
-/// node. A node with too few of this process's CPUs would cost more than remote memory does.
-std::vector<std::vector<unsigned>> cpus_by_device(const Devices& devices, unsigned threads) {
-  std::vector<std::vector<unsigned>> cpus;
-  for (const auto& device : devices) {
-    cpus.push_back(cpus_near(device->info().pci_address));
-    if (2 * cpus.back().size() * devices.size() < threads) cpus.back().clear();
-  }
-  return cpus;
-}
-
 }  // namespace
 
 RunSizes::RunSizes(const Layout& layout, const Schedule& schedule, const PipelineSettings& settings,
@@ -74,7 +64,10 @@ RunSizes::RunSizes(const Layout& layout, const Schedule& schedule, const Pipelin
 }
 
 Pipeline::Pipeline(const Catalog& catalog, Fetcher& fetcher, Devices devices)
-    : catalog_(catalog), fetcher_(fetcher), devices_(std::move(devices)), workspaces_(devices_.size()) {}
+    : catalog_(catalog), fetcher_(fetcher), devices_(std::move(devices)), workspaces_(devices_.size()) {
+  for (std::size_t i = 0; i < devices_.size(); ++i)
+    workspaces_[i].near_cpus = cpus_near(devices_[i]->info().pci_address);
+}
 
 void Pipeline::check_fit(const RunSizes& sizes, const Destination& destination) const {
   std::uint64_t host_bytes = 0;
@@ -129,6 +122,11 @@ RunResult Pipeline::run(const Layout& layout, const Schedule& schedule, const Pi
   const RunSizes sizes(layout, schedule, settings, destination.traits());
   check_fit(sizes, destination);
   equip(sizes);
+  // Asking again and again, and not blocking, keeps the load cancellable behind a stream that is stuck.
+  while (!destination.is_available()) {
+    if (on_progress) on_progress({"loading", 0, schedule.bytes_to_read});
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
   const Gaps gaps = destination.prepare(devices_);
   Run run{catalog_, layout, schedule, settings, sizes, devices_, fetcher_, destination};
   for (const Workspace& workspace : workspaces_) run.workspaces.push_back(workspace.memory.get());
@@ -155,7 +153,6 @@ RunResult Pipeline::execute(const Run& run, Gaps gaps, const OnProgress& on_prog
   const auto report_progress = [&](std::uint64_t bytes) {
     if (on_progress) on_progress({"loading", bytes, schedule.bytes_to_read});
   };
-  const auto cpus = cpus_by_device(devices_, run.sizes.threads);
   SlotPool pool(run, slots_);
   Ledger ledger(run);
   std::atomic<std::uint64_t> bytes_uploaded = 0;
@@ -164,7 +161,10 @@ RunResult Pipeline::execute(const Run& run, Gaps gaps, const OnProgress& on_prog
   parallel_for(
       run.sizes.threads, run.sizes.threads,
       [&](std::size_t i, const std::stop_token& stop) {
-        run_on(cpus[i % cpus.size()]);
+        // Workers touch the slots first, which so land on their node. A node with too few of this process's
+        // CPUs would cost more than remote memory does.
+        const std::vector<unsigned>& cpus = workspaces_[i % workspaces_.size()].near_cpus;
+        if (2 * cpus.size() * workspaces_.size() >= run.sizes.threads) run_on(cpus);
         bytes_uploaded += run_worker(run, pool, ledger, stop);
       },
       [&] {

@@ -34,7 +34,8 @@ class Pipeline {
   struct Workspace {
     std::shared_ptr<std::byte> memory;
     std::uint64_t bytes = 0;
-    std::unique_ptr<Queue> queue;  ///< of the thread that calls run
+    std::unique_ptr<Queue> queue;     ///< of the thread that calls run
+    std::vector<unsigned> near_cpus;  ///< on the device's NUMA node
   };
 
   void check_fit(const RunSizes& sizes, const Destination& destination) const;

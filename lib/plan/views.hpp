@@ -12,8 +12,8 @@
 
 namespace fst {
 
-/// A copy whose strides would take more rectangles than this is refused.
-constexpr std::uint64_t rects_per_copy_limit = 1 << 22;
+/// A copy whose strides would take more rectangles than this is refused. Each costs about a kilobyte.
+constexpr std::uint64_t rects_per_copy_limit = 1 << 18;
 
 /// A rectangle of a copy, and where it goes.
 struct PlacedRect {

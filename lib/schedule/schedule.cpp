@@ -112,7 +112,10 @@ class WindowCutter {
     std::ranges::sort(ranges_);
     schedule_.sources.push_back(index);
     std::uint64_t covered = 0;
-    for (const auto& [begin, end] : ranges_) {
+    for (auto [begin, end] : ranges_) {
+      // A window must not end inside an element of any type that the source is read as.
+      begin = source.offset + round_down(begin - source.offset, unit);
+      end = source.offset + std::min(round_up(end - source.offset, unit), source.bytes);
       if (end > covered) cover(source, unit, std::max(begin, covered), end);
       covered = std::max(covered, end);
     }

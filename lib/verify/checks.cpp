@@ -69,7 +69,27 @@ void check_against_reference(const Evidence& evidence, const OnProgress& on_prog
   }
 }
 
+/// A caller may well copy a stretch of zeros out of a healthy tensor.
+bool is_part_of_a_copy(const Evidence& evidence, const Output& output) {
+  const CopyRect& rect = evidence.layout.rects[output.first_rect];
+  return rect.read_as &&
+         bytes_of(*rect.read_as, rect.rows * rect.cols) < evidence.catalog.tensors[rect.source].bytes;
+}
+
 }  // namespace
+
+void Checks::Examples::add(std::string_view name, const std::string& label, std::uint64_t count) {
+  if (labels.empty()) first_name = name;
+  if (!counts.contains(label)) labels.push_back(label);
+  counts[label] += count;
+}
+
+std::string Checks::Examples::list(bool with_counts) const {
+  std::vector<std::string> shown(labels.begin(), labels.begin() + std::min(labels.size(), examples_shown));
+  for (std::string& label : shown) label += with_counts ? fmt::format(" ({})", counts.at(label)) : "";
+  if (labels.size() > shown.size()) shown.push_back(fmt::format("and {} more", labels.size() - shown.size()));
+  return join(shown);
+}
 
 void Checks::check_stored(const Evidence& evidence) {
   std::vector<std::string> lines;
@@ -109,9 +129,9 @@ void Checks::look_at_tallies(const Evidence& evidence) {
     const auto label = [&] { return label_of(evidence.layout, output.name, output.rank); };
     // The linear part of a CRC is 0 for zeros, so this costs nothing.
     if (verify_ != Verify::off && tally.crc == 0 && output.bytes >= suspicious_zero_bytes &&
-        output.rect_count > 0)
-      zeroed_.add(output.name, label());
-    if (tally.overflows > 0) overflowed_.add(output.name, fmt::format("{} ({})", label(), tally.overflows));
+        output.rect_count > 0 && !is_part_of_a_copy(evidence, output))
+      zeroed_.add(output.name, label(), 1);
+    if (tally.overflows > 0) overflowed_.add(output.name, label(), tally.overflows);
     overflows_ += tally.overflows;
     if (const double error = tally.squared_norm > 0 ? std::sqrt(tally.squared_error / tally.squared_norm) : 0;
         error > worst_error_) {
@@ -153,15 +173,14 @@ void Checks::add_to(Report& report) const {
     found.warn(
         "all-zero",
         fmt::format("All zero, as after an interrupted download: {}. Compare with --sha256 or --check.",
-                    join(zeroed_.labels, ", ", examples_shown)),
+                    zeroed_.list(false)),
         zeroed_.first_name);
   }
   if (overflows_ > 0) {
-    found.warn(
-        "overflow",
-        fmt::format("{} overflowed to infinity, in {}. A --dtype with more range avoids it.",
-                    format_count(overflows_, "finite value"), join(overflowed_.labels, ", ", examples_shown)),
-        overflowed_.first_name);
+    found.warn("overflow",
+               fmt::format("{} overflowed to infinity, in {}. A --dtype with more range avoids it.",
+                           format_count(overflows_, "finite value"), overflowed_.list(true)),
+               overflowed_.first_name);
   }
   for (Diagnostic& diagnostic : found) report.add(std::move(diagnostic));
 }

@@ -3,6 +3,7 @@
 
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -39,15 +40,14 @@ class Checks {
   void add_to(Report& report) const;
 
  private:
-  /// The tensors that something is true of.
+  /// The tensors that something is true of, each once, with how often it is.
   struct Examples {
     std::vector<std::string> labels;
+    std::unordered_map<std::string, std::uint64_t> counts;  ///< by label
     std::string first_name;
 
-    void add(std::string_view name, std::string label) {
-      if (labels.empty()) first_name = name;
-      labels.push_back(std::move(label));
-    }
+    void add(std::string_view name, const std::string& label, std::uint64_t count);
+    [[nodiscard]] std::string list(bool with_counts) const;
   };
 
   void check_stored(const Evidence& evidence);

@@ -55,7 +55,7 @@ TEST_CASE("a device tells its own memory from any other") {
   CHECK(rig.device().find_foreign(std::vector{own, own + 999}) == std::nullopt);
   CHECK(rig.device().find_foreign(std::vector{own, reinterpret_cast<std::byte*>(4096)}) == 1);
   CHECK(rig.device().find_foreign(std::vector{on_host.data()}).has_value() == !rig.device().is_host());
-  rig.device().mark(nullptr)();
+  for (const Fence has_passed = rig.device().mark(nullptr); !has_passed();) continue;
   CHECK(rig.get(own, 1000) == Bytes(1000));  // asking left no error behind
 }
 

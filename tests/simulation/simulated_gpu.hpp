@@ -69,6 +69,7 @@ class SimulatedGpu final : public Device {
   Fence mark(GpuStream stream) override {
     return [stream] {
       if (stream != nullptr) static_cast<Queue*>(stream)->finish();
+      return true;
     };
   }
 

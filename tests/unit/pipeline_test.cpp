@@ -133,6 +133,10 @@ class Trial {
     return others;
   }
 
+  void run_behind_a_stuck_stream(const OnProgress& on_progress) {
+    run(Verify::fast, *make_caller_destination({}, {[] { return false; }}), open_devices(), on_progress);
+  }
+
   /// Many threads copy into the cache, and few past it.
   void copy_from_mapping(bool past_cache) {
     engine_.io = Io::mmap;
@@ -162,10 +166,11 @@ class Trial {
     return devices;
   }
 
-  Report run(Verify verify, Destination& destination, const Devices& devices) {
+  Report run(Verify verify, Destination& destination, const Devices& devices,
+             const OnProgress& on_progress = {}) {
     const auto fetcher = make_local_fetcher(std::make_unique<FileTable>(catalog_.files), engine_);
     const RunResult result =
-        Pipeline(catalog_, *fetcher, devices).run(layout_, schedule_, settings_, destination, {});
+        Pipeline(catalog_, *fetcher, devices).run(layout_, schedule_, settings_, destination, on_progress);
     Report report{.bytes_sent = result.bytes_uploaded};
     std::vector<Tensor> tensors;
     for (std::uint32_t i = 0; i < layout_.outputs.size(); ++i) {
@@ -256,6 +261,16 @@ TEST_CASE("copies into a caller's memory leave the bytes between their rows alon
     const std::vector<std::byte> others = Trial(seed, {}).run_copies();
     CHECK(std::ranges::count(others, std::byte{0xa5}) == 40'000 - (100 * 48 * 6));
   }
+}
+
+TEST_CASE("a run behind a stream that never finishes reads nothing, and can be cancelled") {
+  Trial trial(0, {});
+  int calls = 0;
+  const auto cancel_soon = [&](const Progress&) {
+    if (++calls == 5) throw Error(Failure::too_slow, "cancelled");
+  };
+  CHECK(message_of(Failure::too_slow, [&] { trial.run_behind_a_stuck_stream(cancel_soon); }) == "cancelled");
+  CHECK(trial.reads.submitted == 0);
 }
 
 TEST_CASE("a bit flipped on the way into a caller's memory fails verification") {

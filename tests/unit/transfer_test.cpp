@@ -125,12 +125,12 @@ TEST_CASE("two destinations are refused exactly when they share an element") {
   Transfer transfer(file.open(), on_host);
   std::mt19937 random(2);
   int refused = 0;
-  for (int trial = 0; trial < 400; ++trial) {
+  for (int trial = 0; trial < 1200; ++trial) {
     std::vector<std::int32_t> memory(400, guard);
     std::vector<int> writers(memory.size());
     std::vector<Copy> copies;
     const std::uint64_t pitch = 4 + (random() % 8);
-    for (int i = 0; i < 3; ++i) {
+    for (int i = 0; i < 2 + (trial % 3); ++i) {
       const std::uint64_t start = random() % 60;
       copies.push_back({.tensor = "counting",
                         .data = &memory[start],
@@ -153,7 +153,7 @@ TEST_CASE("two destinations are refused exactly when they share an element") {
     if (overlaps && !together) continue;
     CHECK(std::ranges::count(memory, guard) == (overlaps ? 400 : std::ranges::count(writers, 0)));
   }
-  CHECK((refused > 50 && refused < 350));
+  CHECK((refused > 150 && refused < 1050));
 }
 
 TEST_CASE("an impossible copy is refused by name, and the good ones beside it are not started") {
@@ -209,6 +209,43 @@ TEST_CASE("bytes can be taken for another type, and an empty view needs no memor
   CHECK(file.open().read_into(copies, on_host).bytes_loaded == 8);
   CHECK(std::vector(halves, halves + 4) ==
         std::vector<std::uint16_t>{70'000 - 65'536, 1, 70'001 - 65'536, 1});
+}
+
+TEST_CASE("views of one tensor as types of different widths may end anywhere") {
+  const Counting file;
+  const Checkpoint checkpoint = file.open();
+  const std::uint64_t to_border = on_host.chunk_size - checkpoint.tensors().at(1).file_offset;
+  for (std::uint64_t bytes = to_border - 4; bytes <= to_border; ++bytes) {
+    std::vector<std::uint8_t> raw(bytes);
+    std::vector<double> wide(counted);
+    const Copy copies[] = {
+        {.tensor = "counting", .data = raw.data(), .shape = Numbers{bytes}, .source_dtype = DType::u8},
+        {.tensor = "counting", .data = wide.data(), .dtype = DType::f64}};
+    checkpoint.read_into(copies, on_host);
+    std::vector<double> expected(counted);
+    std::iota(expected.begin(), expected.end(), 0);
+    CHECK((wide == expected));
+    CHECK(raw[4] == 1);
+  }
+}
+
+TEST_CASE("a tensor of zeros is named once, and zeros within a healthy one not at all") {
+  constexpr std::uint64_t shape[] = {2 * MiB};
+  const HeaderEntry entries[] = {{"zeros", DType::u8, shape}, {"healthy", DType::u8, shape}};
+  const std::string contents = encode_header(entries, {}, 8).append(3 * MiB, '\0').append(MiB, 'x');
+  const TemporaryFolder folder;
+  const std::string path = folder.root / "model.safetensors";
+  File::open_for_writing(path).write(0, std::as_bytes(std::span(contents)));
+  std::vector<std::byte> memory(2 * MiB);
+  Transfer transfer(Checkpoint({path}), on_host);
+  for (const Copy& copy : {Copy{"healthy", memory.data(), {}, Numbers{MiB}}, Copy{"zeros", memory.data()},
+                           Copy{"zeros", memory.data()}}) {
+    transfer.add({&copy, 1});
+    transfer.wait();
+  }
+  const Report report = transfer.report();
+  REQUIRE(report.warnings.size() == 1);
+  CHECK(contains(report.warnings[0], ": 'zeros'. "));
 }
 
 TEST_CASE("copies start before the wait, and a thousand from one tensor all arrive") {
