@@ -65,7 +65,8 @@ DType dtype_of(nb::handle value, const StoredTensor& source) {
 /// The library copies elements that are narrower than a byte as the bytes that hold them.
 DType addressable(DType type) { return bits_of(type) < 8 ? DType::u8 : type; }
 
-/// The shape of a whole tensor whose bytes are taken for `type`.
+/// The shape of a whole tensor whose bytes are taken for `type`. The library never sees the destination's own
+/// shape, so the two have to be compared here.
 Sizes whole_shape(const StoredTensor& source, DType type) {
   Sizes shape(source.shape.begin(), source.shape.end());
   if (bits_of(type) == bits_of(source.dtype)) return shape;

@@ -31,6 +31,8 @@ namespace {
                      printable(nb::str(error.value()).c_str())));
 }
 
+std::uint64_t element_size(DType type) { return std::max(1U, bits_of(type) / 8); }
+
 DeviceId device_or_refuse(DLDevice device, std::string_view name) {
   const auto known = device_from_dlpack(device);
   if (!known) {
@@ -73,7 +75,8 @@ struct ArrayType {
   /// DLPack's way to describe a tensor without a Python call, which is ten times as fast. PyTorch has had it
   /// since 2.11.
   DLPackDLTensorFromPyObjectNoSync describe = nullptr;
-  nb::object is_neg;
+  nb::object is_neg, untyped_storage, storage_offset;  ///< PyTorch's methods, looked up once
+  nb::object storage_bytes;
 };
 
 ArrayType inspect_type(nb::handle type) {
@@ -84,6 +87,9 @@ ArrayType inspect_type(nb::handle type) {
   found.is_torch = true;
   found.intercepts_operators = !type.attr("__torch_dispatch__").is(base.attr("__torch_dispatch__"));
   found.is_neg = base.attr("is_neg");
+  found.untyped_storage = base.attr("untyped_storage");
+  found.storage_offset = base.attr("storage_offset");
+  found.storage_bytes = torch.attr("UntypedStorage").attr("nbytes");
   const nb::object capsule = nb::getattr(base, "__dlpack_c_exchange_api__", nb::none());
   if (constexpr const char* label = "dlpack_exchange_api"; PyCapsule_IsValid(capsule.ptr(), label) != 0) {
     const auto* api = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), label));
@@ -153,7 +159,16 @@ Destination from_torch(nb::handle tensor, const ArrayType& type, std::string_vie
   } else {
     DLTensor described{};
     if (type.describe(tensor.ptr(), &described) != 0) throw nb::python_error();
-    destination = describe(described, nb::borrow(tensor), name);
+    destination = describe(described, nb::object(), name);
+  }
+  // The tensor would not keep the memory, as an assignment to its `data` gives it another storage.
+  destination.owner = type.untyped_storage(tensor);
+  if (destination.data != nullptr) {
+    const auto before =
+        nb::cast<std::uint64_t>(type.storage_offset(tensor)) * element_size(destination.dtype);
+    if (before + destination.extent() > nb::cast<std::uint64_t>(type.storage_bytes(destination.owner))) {
+      refuse(name, "reaches beyond its storage, which was shrunk. Allocate it first");
+    }
   }
   // DLPack cannot say that PyTorch will read the memory with another sign.
   if (nb::cast<bool>(type.is_neg(tensor)) ||
@@ -166,8 +181,14 @@ Destination from_torch(nb::handle tensor, const ArrayType& type, std::string_vie
 }  // namespace
 
 std::uint64_t Destination::bytes() const {
-  const std::uint64_t element_bytes = std::max(1U, bits_of(dtype) / 8);
-  return std::accumulate(shape.begin(), shape.end(), element_bytes, std::multiplies());
+  return std::accumulate(shape.begin(), shape.end(), element_size(dtype), std::multiplies());
+}
+
+std::uint64_t Destination::extent() const {
+  if (strides.empty()) return bytes();
+  std::uint64_t last = 0;
+  for (std::size_t i = 0; i < shape.size(); ++i) last += (shape[i] - 1) * strides[i];
+  return (last + 1) * element_size(dtype);
 }
 
 bool Destination::holds(std::span<const std::uint64_t> stored) const {

@@ -21,7 +21,8 @@ struct Destination {
   std::vector<std::uint64_t> shape;
   std::vector<std::uint64_t> strides;  ///< empty if it is dense and row-major
 
-  [[nodiscard]] std::uint64_t bytes() const;  ///< of its elements
+  [[nodiscard]] std::uint64_t bytes() const;   ///< of its elements
+  [[nodiscard]] std::uint64_t extent() const;  ///< the bytes from `data` to the end of its last element
 
   /// Whether its shape is the one that a checkpoint's header would give as `stored`.
   [[nodiscard]] bool holds(std::span<const std::uint64_t> stored) const;

@@ -234,6 +234,7 @@ void bind_transfer(nb::module_& module) {
   nb::class_<Destination>(module, "Destination")
       .def_prop_ro("device", [](D d) { return name_of(d.device); })
       .def_prop_ro("address", [](D d) { return reinterpret_cast<std::uintptr_t>(d.data); })
+      .def_prop_ro("extent", &Destination::extent)
       .def("is_same_view",
            [](D d, D other) {
              return std::tie(d.data, d.device, d.dtype, d.shape, d.strides) ==

@@ -215,6 +215,13 @@ def freed():
     return tensor
 
 
+def shrunk():
+    """Its storage lacks only the last element."""
+    tensor = zeros(4, 8)[:, 2:]
+    tensor.untyped_storage().resize_(31 * 4)
+    return tensor
+
+
 REFUSALS = {
     "no tensor 'absent'": lambda memory: ("absent", memory),
     r"shape \[4, 6\], but its destination has \[6, 4\]": lambda memory: ("w", memory.T),
@@ -233,6 +240,7 @@ REFUSALS = {
     "safetensors lacks": lambda memory: ("w", zeros(4, 6, dtype=torch.complex128)),
     "Wrapper": lambda memory: ("w", torch.Tensor._make_wrapper_subclass(Wrapper, (4, 6))),
     "freed": lambda memory: ("w", freed()),
+    "shrunk": lambda memory: ("w", shrunk()),
     "read-only": lambda memory: ("w", np.frombuffer(bytes(96), np.float32).reshape(4, 6)),
     "negative stride": lambda memory: ("w", np.zeros((4, 6), np.float32)[::-1]),
     "DLPack type 4": lambda memory: ("w", Exporter(memory, (4, 0))),
@@ -321,6 +329,16 @@ def test_a_transfer_keeps_its_destinations_until_it_is_done(stored, end):
     assert alive() is not None
     getattr(transfer, end)()
     assert alive() is None
+
+
+def test_a_transfer_keeps_the_storage_that_a_tensor_gives_up(stored):
+    parameter = torch.nn.Parameter(zeros(4, 6))
+    storage = torch.multiprocessing.reductions.StorageWeakRef(parameter.untyped_storage())
+    with stored[0].transfer(DEVICE) as transfer:
+        transfer.add([("w", parameter)])
+        parameter.data = zeros(1)
+        assert not storage.expired()
+    assert storage.expired()
 
 
 def many_large_copies():

@@ -101,6 +101,10 @@ class Destination:
     def device(self) -> str: ...
     @property
     def address(self) -> int: ...
+    @property
+    def extent(self) -> int:
+        """The bytes from `address` to the end of the last element."""
+
     def is_same_view(self, other: Destination) -> bool: ...
     def takes(self, tensor: StoredTensor | Tensor) -> bool:
         """Whether a transfer can put the whole stored tensor here, or a plan the planned one."""
