@@ -1,5 +1,6 @@
 """safe_open, and the other doors that stand in for safetensors', against safetensors."""
 
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -84,6 +85,25 @@ def test_threads_share_a_handle_and_a_failure_does_not_spoil_it(path):
     with ThreadPoolExecutor(4) as pool:
         rows = list(pool.map(lambda i: handle.get_slice("cube")[i % 4], range(40)))
     assert torch.equal(torch.stack(rows).cpu(), TENSORS["cube"].repeat(10, 1, 1))
+
+
+def test_a_relative_path_outlasts_a_change_of_directory(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    handle, checkpoint = fstload.safe_open(path.name, "pt"), fstload.open(".")
+    monkeypatch.chdir("/")
+    checkpoint.read_into([("cube", cube := torch.zeros(4, 5, 6))])
+    assert torch.equal(handle.get_tensor("cube"), TENSORS["cube"]) and torch.equal(cube, TENSORS["cube"])
+
+
+def test_only_a_few_idle_handles_keep_a_transfer(path):
+    def transfers():
+        return sum(type(thing) is fstload.Transfer for thing in gc.get_objects())
+
+    before = transfers()
+    handles = [fstload.safe_open(path, "pt", TORCH_DEVICE) for _ in range(12)]
+    for handle in handles * 2:
+        assert torch.equal(handle.get_tensor("cube").cpu(), TENSORS["cube"])
+    assert transfers() <= before + 4
 
 
 def test_wrong_requests_are_refused(path):

@@ -1,5 +1,6 @@
 """A checkpoint that is opened once, and read into memory that the caller owns."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from types import MappingProxyType
@@ -10,9 +11,11 @@ from fstload._errors import UsageError
 from fstload._exit import close_at_exit
 from fstload._options import (
     OPENING,
+    Path,
     Paths,
     Progress,
     device_in_torch,
+    each,
     open_checkpoint,
     parse,
     stream_handle,
@@ -45,7 +48,7 @@ class Checkpoint:
     def __init__(self, path: Paths, **options: object) -> None:
         _refuse_choices(options)
         parsed = parse(options)
-        self._checkpoint = open_checkpoint(path, parsed)
+        self._checkpoint = open_checkpoint(map(_anchored, each(path)), parsed)
         self._rank = parsed.rank
         self._defaults = {name: value for name, value in options.items() if name not in OPENING}
         self._directories: dict[int | None, _core.Directory] = {}
@@ -150,6 +153,13 @@ class Transfer:
 
     def _start(self, batch: _core.Batch, stream: object) -> None:
         self._transfer.add(batch, stream_handle(self.device, stream))
+
+
+def _anchored(path: Path) -> Path:
+    """Files are opened again for reading, perhaps after a chdir. What does not exist may be a Hub name."""
+    name = os.fsdecode(path)
+    # abspath would drop "link/..", which need not lead back to where it began.
+    return os.path.join(os.getcwd(), name) if not os.path.isabs(name) and os.path.exists(name) else path
 
 
 def _refuse_choices(options: Mapping[str, object]) -> None:

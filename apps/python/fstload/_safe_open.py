@@ -1,10 +1,11 @@
-"""safetensors' safe_open, over one transfer for each handle."""
+"""safetensors' safe_open, over a transfer for each handle in use."""
 
 import math
 import numbers
 import operator
 import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +17,10 @@ from fstload._options import Path, device_in_torch
 
 # Makes an array of a shape for a tensor. Gives it, the destination that fills it, and the type to read as.
 Allocate: TypeAlias = Callable[[StoredTensor, Sequence[int]], tuple[Any, Any, str | None]]
+
+# An idle transfer holds a thread and staging memory, and a program may keep hundreds of shards open.
+_KEPT_TRANSFERS = 4
+_recent_readers: "dict[weakref.ref[_Reader], None]" = {}
 
 
 class View(NamedTuple):
@@ -124,12 +129,23 @@ class _Reader:
                 transfer.close()
                 raise
             self._transfer = transfer
+        self._note_use()
         return arrays
 
     def release(self) -> None:
         """Frees the transfer's threads and memory. A slice that outlives its handle starts another."""
         with self._own_lock():
             self._transfer = None
+
+    def _note_use(self) -> None:
+        """Drops all but the latest readers' transfers. No lock is needed, as a read takes its own out."""
+        own = weakref.ref(self)
+        _recent_readers.pop(own, None)
+        _recent_readers[own] = None
+        for oldest in list(_recent_readers.copy())[:-_KEPT_TRANSFERS]:
+            _recent_readers.pop(oldest, None)
+            if (reader := oldest()) is not None:
+                reader._transfer = None
 
     def _own_lock(self) -> threading.Lock:
         if self._process != os.getpid():  # as in a DataLoader's worker
