@@ -1,5 +1,7 @@
 """load_into against load_state_dict."""
 
+import gc
+
 import pytest
 from harness import DEVICE
 
@@ -97,6 +99,14 @@ def tied_to_a_hooked_module():
     return model.append(tied()[1]).append(model[0])
 
 
+def overlapping():
+    model = tied()
+    model.register_buffer("part", model[1].weight.data[2:4])
+    model[1].register_buffer("column", model[1].weight.data[:, 1])
+    model[2].transposed = nn.Parameter(model[0].weight.data.t())
+    return model
+
+
 def negate_bias(module, keys):
     module.bias.data.neg_()
 
@@ -117,6 +127,8 @@ def differing(state):
 CASES = {
     "plain": (plain, dict),
     "tied, with both names": (tied, differing),
+    "overlapping": (overlapping, differing),
+    "overlapping, with hooks": (lambda: overlapping().append(nn.BatchNorm1d(3)), differing),
     "cast": (of_many_types, lambda _: plain().state_dict()),
     "two devices": (on_two_devices, dict),
     "a scalar saved as a vector": (plain, lambda state: state | {"steps": torch.tensor([5])}),
@@ -153,7 +165,8 @@ def test_a_module_ends_as_load_state_dict_leaves_it(save, case, options, complet
     assert values(ours) == values(theirs)
     assert addresses == [parameter.data_ptr() for parameter in ours[:4].parameters()]
     if not complete:
-        with pytest.raises(RuntimeError, match=r'Missing key.*"2.bias"(.|\n)*Unexpected key.*"1.surplus"'):
+        surplus = "" if case in ("pre-hook", "post-hook") else '(.|\n)*Unexpected key.*"1.surplus"'
+        with pytest.raises(RuntimeError, match='Missing key.*"2.bias"' + surplus):
             load_into(ours, path, **options)
 
 
@@ -174,15 +187,54 @@ def test_either_name_of_a_tied_weight_is_enough(save, dropped, as_dict):
         ({"cache": torch.zeros(3)}, True, 'Unexpected key.*"cache"'),
     ],
 )
-def test_a_checkpoint_that_does_not_fit_changes_nothing(save, change, strict, message):
-    path, model = save(plain().state_dict() | change), plain()
+@pytest.mark.parametrize("make", [plain, with_child(lambda: nn.BatchNorm1d(3))], ids=["plain", "hooked"])
+def test_a_checkpoint_that_does_not_fit_changes_nothing(save, make, change, strict, message):
+    path, model = save(make().state_dict() | change), make()
     before = values(model)
     with pytest.raises(fstload.StateDictError, match=message):
         load_into(model, path, strict=strict)
     assert values(model) == before
 
 
-@pytest.mark.parametrize("tie", [None, 1, -1])
+def test_names_within_a_hooked_module_are_judged_after_loading(save):
+    model = with_child(lambda: nn.BatchNorm1d(3))()
+    with pytest.raises(fstload.StateDictError, match=r'Unexpected key.*"4.surplus"'):
+        load_into(model, save(model.state_dict() | {"4.surplus": torch.ones(2)}))
+
+
+def test_an_error_names_paths_that_came_from_an_iterator(save):
+    with pytest.raises(fstload.StateDictError, match=r"from .*saved\.safetensors:"):
+        load_into(plain(), iter([save({"other": torch.ones(1)})]))
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_the_garbage_collector_is_left_as_it_was(save, tmp_path, enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        load_into(plain(), save(plain().state_dict()))
+        with pytest.raises(fstload.CheckpointError):
+            load_into(plain(), tmp_path / "absent")
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
+
+
+def test_many_tensors_may_overlap_across_the_early_start(save):
+    def make():
+        model = nn.ParameterList(torch.zeros(3) for _ in range(1500)).to(TORCH_DEVICE)
+        memory = torch.zeros(7, device=TORCH_DEVICE)
+        for at, offset in {0: 0, 1: 0, 100: 2, 101: 4, 1400: 0}.items():
+            model[at] = nn.Parameter(memory[offset : offset + 3])
+        model.norm = nn.BatchNorm1d(2)
+        return model
+
+    ours, theirs = make(), make()
+    state = differing(ours.state_dict())
+    assert load_into(ours, save(state)) == tuple(theirs.load_state_dict(state))
+    assert values(ours) == values(theirs)
+
+
+@pytest.mark.parametrize("tie", [None, 1, 100, -1])
 def test_a_model_of_many_tensors_is_filled_whole(save, tie):
     ours, theirs = (nn.ParameterList(torch.zeros(3) for _ in range(1500)).to(TORCH_DEVICE) for _ in range(2))
     if tie:
@@ -194,7 +246,7 @@ def test_a_model_of_many_tensors_is_filled_whole(save, tie):
         assert values(ours) == values(theirs)
     with pytest.raises(fstload.StateDictError, match="1499"):
         load_into(ours, save(state | {"1499": torch.ones(2)}))
-    assert all(ours[i].tolist() in ([0, 0, 0], state[str(i)].tolist()) for i in range(2, 1499))
+    assert all(ours[i].tolist() in ([0, 0, 0], state[str(i)].tolist()) for i in range(2, 1499) if i != tie)
     assert load_into(ours, save(state)) == tuple(theirs.load_state_dict(state))
     assert values(ours) == values(theirs)
 
@@ -202,6 +254,10 @@ def test_a_model_of_many_tensors_is_filled_whole(save, tie):
 def test_a_model_without_memory_is_refused(save):
     with pytest.raises(fstload.UsageError, match="to_empty"):
         load_into(plain().to("meta"), save(plain().state_dict()))
+    model = plain()
+    model[1].weight.untyped_storage().resize_(16)
+    with pytest.raises(fstload.UsageError, match="shrunk"):
+        load_into(model, save(plain().state_dict()))
 
 
 def test_autograd_notices_the_new_values(save):

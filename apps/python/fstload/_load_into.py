@@ -1,9 +1,12 @@
 """load_state_dict from files: straight into the parameters, or through PyTorch where that could differ."""
 
+import gc
 import os
+import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -11,7 +14,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from fstload import _core
-from fstload._checkpoint import Checkpoint, Transfer
+from fstload._checkpoint import Checkpoint
 from fstload._dtypes import array_shape
 from fstload._errors import StateDictError, UsageError
 from fstload._options import OPENING, READING, Paths, Progress, each, stream_handle
@@ -40,29 +43,32 @@ def load_into(
 
     Of tied weights, the checkpoint need hold only one. Keyword options are those of fstload.load.
     """
-    tensors, hooked = _survey(target)
+    if not isinstance(target, Module | Mapping):
+        raise UsageError(f"load_into fills a torch.nn.Module or a state dict, not a {type(target).__name__}.")
+    paths = each(path)
     options = {name: value for name, value in options.items() if value is not None}
-    source = (
-        _Stored(path, options) if options.keys() <= OPENING | READING else _Planned(path, options, tensors)
-    )
-    offered = source.tensors
-    absent = [name for name in tensors if name not in offered]
-    unexpected = [name for name in offered if name not in tensors]
-    keys = IncompatibleKeys(_untied(absent, tensors, offered), unexpected)
-    # Hooks may supply or take any name, so with them the verdict has to wait.
-    verdict = keys if strict and not hooked else None
-    may_start_early = len(tensors) > _MANY_TENSORS and not hooked and not any(verdict or ())
-
-    with closing(source):
-        if may_start_early and isinstance(source, _Stored):
-            source.start_early(tensors)
-        fitting, others = _sort_out(tensors, offered, hooked)
-        unhooked = [name for name in others if not name.startswith(hooked)]
-        _raise_if_incompatible(target, path, verdict, _mismatches(unhooked, tensors, offered))
-        direct, indirect = _resolve_ties(tensors, fitting, others)
-        _note_writes(tensors, direct)
-        for_hooks = [name for name in unexpected if name.startswith(hooked)]
-        temporaries = source.load(direct, indirect + for_hooks, progress)
+    with ExitStack() as cleanup:
+        with _collector_paused():
+            tensors, hooked, source = _survey_and_open(target, paths, options)
+            cleanup.enter_context(closing(source))
+            offered = source.tensors
+            absent = [name for name in tensors if name not in offered]
+            unexpected = [name for name in offered if name not in tensors]
+            # Hooks may supply or take any name in their module, so the verdict on those has to wait.
+            keys = IncompatibleKeys(
+                _untied(_outside(hooked, absent), tensors, offered), _outside(hooked, unexpected)
+            )
+            verdict = keys if strict else None
+            if isinstance(source, _Stored) and len(tensors) > _MANY_TENSORS and not any(verdict or ()):
+                source.start_early(tensors, hooked)
+            fitting, others = _sort_out(tensors, offered, hooked)
+            _raise_if_incompatible(
+                target, paths, verdict, _mismatches(_outside(hooked, others), tensors, offered)
+            )
+            direct, indirect = _resolve_ties(tensors, fitting, others)
+            _note_writes(tensors, direct)
+            source.start(direct, indirect + [name for name in unexpected if name.startswith(hooked)])
+        temporaries = source.finish(progress)
     if not hooked:
         with torch.no_grad():
             for name in indirect:
@@ -70,13 +76,55 @@ def load_into(
         return keys
 
     assert isinstance(target, Module)
+    # A plan makes its tensors on the GPU, but hooks may keep what they get, and load_file gives host memory.
+    temporaries = {
+        name: made.cpu() if name.startswith(hooked) else made for name, made in temporaries.items()
+    }
     # What is in place already is copied onto itself, which PyTorch skips. Unexpected values are never read.
     unread = torch.empty(0, device="meta")
     state = {name: temporaries.get(name, tensors.get(name, unread)) for name in offered}
     missing, unexpected = target.load_state_dict(state, strict=False)
     keys = IncompatibleKeys(_untied(missing, tensors, offered), unexpected)
-    _raise_if_incompatible(target, path, keys if strict else None, [])
+    _raise_if_incompatible(target, paths, keys if strict else None, [])
     return keys
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Our thousands of small objects can set off a full collection, which takes a tenth of a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _survey_and_open(
+    target: Module | Mapping[str, torch.Tensor], paths: Paths, options: Mapping[str, object]
+) -> "tuple[Mapping[str, Any], tuple[str, ...], _Stored | _Planned]":
+    if not options.keys() <= OPENING | READING:
+        tensors, hooked = _survey(target)
+        return tensors, hooked, _Planned(paths, options, tensors)
+    if isinstance(target, Mapping):
+        return target, (), _Stored(paths, options)
+    # Reading headers and making a transfer release the GIL, so they take no time beside the survey.
+    first = _plain_memory("", next(Module.parameters(target), None))
+    opened: Future[_Stored] = Future()
+
+    def open_source() -> None:
+        try:
+            opened.set_result(_Stored(paths, options, first.device if first else None))
+        except BaseException as error:
+            opened.set_exception(error)
+
+    threading.Thread(target=open_source, name="fstload-open").start()
+    return *_survey(target), opened.result()
+
+
+def _outside(prefixes: tuple[str, ...], names: Iterable[str]) -> list[str]:
+    return [name for name in names if not name.startswith(prefixes)]
 
 
 def _survey(target: Module | Mapping[str, torch.Tensor]) -> tuple[Mapping[str, Any], tuple[str, ...]]:
@@ -86,8 +134,6 @@ def _survey(target: Module | Mapping[str, torch.Tensor]) -> tuple[Mapping[str, A
     """
     if isinstance(target, Mapping):
         return target, ()
-    if not isinstance(target, Module):
-        raise UsageError(f"load_into fills a torch.nn.Module or a state dict, not a {type(target).__name__}.")
     tensors: dict[str, torch.Tensor] = {}
     hooked = [""] if getattr(target.load_state_dict, "__func__", None) is not Module.load_state_dict else []
     plain_types: set[type] = set()
@@ -143,9 +189,20 @@ def _sort_out(
             fitting[name] = destination
         elif tensor.is_meta and not is_lazy(tensor):
             raise UsageError(f"{name!r} is on the meta device. Give the model memory first, with to_empty().")
+        elif not destination and not name.startswith(hooked) and _exceeds_storage(tensor):
+            raise UsageError(f"the storage of {name!r} was freed or shrunk. Allocate it first.")
         else:
             others[name] = destination
     return fitting, others
+
+
+def _exceeds_storage(tensor: torch.Tensor) -> bool:
+    """copy_ does not check this."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    end = (tensor.storage_offset() + last + 1) * tensor.itemsize
+    return tensor.numel() > 0 and bool(end > tensor.untyped_storage().nbytes())
 
 
 def _mismatches(names: Iterable[str], tensors: Mapping[str, torch.Tensor], offered: Offered) -> list[str]:
@@ -179,28 +236,41 @@ def _untied(missing: list[str], tensors: Mapping[str, Any], offered: Offered) ->
 
 
 def _resolve_ties(
-    names: Iterable[str],
+    names: Collection[str],
     fitting: Mapping[str, _core.Destination],
     others: Mapping[str, _core.Destination | None],
 ) -> tuple[dict[str, _core.Destination], list[str]]:
     """What fst is to write, and what PyTorch is to copy from temporaries afterwards.
 
-    Of names for the same memory the last wins, as in load_state_dict.
+    Of names for the same bytes the last wins, as in load_state_dict.
     """
-    direct: dict[str, _core.Destination] = {}
-    indirect: list[str] = []
-    last_name_at: dict[int, str] = {}
-    for name in names:
-        destination, tied = fitting.get(name) or others.get(name), None
-        if destination and (address := destination.address):
-            tied, last_name_at[address] = last_name_at.get(address), name
-        if name in others or (tied and tied not in direct):
-            indirect.append(name)
-        elif destination:
-            if tied and destination.is_same_view(direct[tied]):
-                del direct[tied]
-            direct[name] = destination
+    memory = {name: own for name in names if (own := fitting.get(name) or others.get(name))}
+    direct, late = dict(fitting), set(others)
+    for group in _overlapping(memory):
+        if all(name in fitting and memory[name].is_same_view(memory[group[0]]) for name in group):
+            for name in group[:-1]:
+                del direct[name]
+        else:
+            late.update(group[1:])
+    indirect = [name for name in names if name in late]
+    for name in indirect:
+        direct.pop(name, None)
     return direct, indirect
+
+
+def _overlapping(memory: Mapping[str, _core.Destination]) -> list[list[str]]:
+    """The groups of names whose ranges of addresses overlap, each in the order of `memory`."""
+    names = list(memory)
+    groups: list[list[int]] = []
+    end = 0
+    for address, at, extent in sorted(
+        (own.address, at, own.extent) for at, own in enumerate(memory.values())
+    ):
+        if address >= end:
+            groups.append([])
+        groups[-1].append(at)
+        end = max(end, address + extent)
+    return [[names[at] for at in sorted(group)] for group in groups if len(group) > 1]
 
 
 def _note_writes(tensors: Mapping[str, torch.Tensor], names: Iterable[str]) -> None:
@@ -218,40 +288,39 @@ def _plain_memory(name: str, tensor: object) -> _core.Destination | None:
 class _Stored:
     """The checkpoint's tensors as they are. They can go to any device, layout and type that a copy can."""
 
-    def __init__(self, path: Paths, options: Mapping[str, object]) -> None:
+    def __init__(self, path: Paths, options: Mapping[str, object], likely_device: str | None = None) -> None:
         self._checkpoint = Checkpoint(path, **options)
+        self._transfers = {likely_device: self._checkpoint.transfer(likely_device)} if likely_device else {}
         self.tensors = self._checkpoint.tensors
-        self._transfers: dict[str, Transfer] = {}
         self._started: set[str] = set()
+        self._temporaries: dict[str, torch.Tensor] = {}
 
-    def start_early(self, targets: Mapping[str, Any]) -> None:
-        """Starts on the first sixth of the bytes if they all fit, which keeps the bus busy for a while."""
-        wanted_bytes = sum(tensor.nbytes for tensor in self.tensors.values()) // 6
-        first = {}
-        for name, tensor in targets.items():
-            if wanted_bytes <= 0:
-                break
-            if (source := self.tensors.get(name)) is not None:
-                first[name] = tensor
-                wanted_bytes -= source.nbytes
-        fitting, others = _sort_out(first, self.tensors, ())
-        if not others:
+    def start_early(self, targets: Mapping[str, Any], hooked: tuple[str, ...]) -> None:
+        """Starts on the first bytes if they all fit. A step keeps the bus busy while the next is made."""
+        total_bytes = sum(tensor.nbytes for tensor in self.tensors.values())
+        offered = (name for name in targets if name in self.tensors)
+        first, first_bytes = {}, 0
+        for wanted_bytes in (total_bytes // 32, total_bytes // 5):
+            while first_bytes < wanted_bytes and (name := next(offered, None)) is not None:
+                first[name] = targets[name]
+                first_bytes += self.tensors[name].nbytes
+            fitting, others = _sort_out(first, self.tensors, hooked)
+            if others:
+                return
             direct, _ = _resolve_ties(first, fitting, others)
             _note_writes(first, direct)
-            self._add(direct.items())
+            self._add_new(direct)
             self._started = set(direct)
 
-    def load(
-        self, direct: Mapping[str, _core.Destination], indirect: Collection[str], progress: Progress
-    ) -> dict[str, torch.Tensor]:
-        started, self._started = self._started, set()
-        if not started <= direct.keys():  # a tied name is to overwrite one of them
-            self._wait(progress)
-        temporaries = {name: empty(self.tensors[name], "cpu") for name in indirect}
-        copies = [copy for copy in direct.items() if copy[0] not in started]
-        copies += [(name, _core.destination(made, name, stream_handle)) for name, made in temporaries.items()]
-        self._add(copies)
+    def start(self, direct: Mapping[str, _core.Destination], indirect: Collection[str]) -> None:
+        self._temporaries = made = {name: empty(self.tensors[name], "cpu") for name in indirect}
+        self._add_new(direct)
+        self._started = set()
+        self._add((name, _core.destination(tensor, name, stream_handle)) for name, tensor in made.items())
+
+    def finish(self, progress: Progress) -> dict[str, torch.Tensor]:
         self._wait(progress)
+        temporaries, self._temporaries = self._temporaries, {}
         return temporaries
 
     def close(self) -> None:
@@ -261,6 +330,11 @@ class _Stored:
         finally:
             for transfer in self._transfers.values():
                 transfer.close()
+
+    def _add_new(self, direct: Mapping[str, _core.Destination]) -> None:
+        if not self._started <= direct.keys():  # a tied name is to overwrite one of them
+            self._wait(None)
+        self._add(copy for copy in direct.items() if copy[0] not in self._started)
 
     def _add(self, copies: Iterable[tuple[str, _core.Destination]]) -> None:
         by_device = defaultdict(list)
@@ -284,12 +358,11 @@ class _Planned:
         device = next((device for device in devices if device.type == "cuda"), "cpu")
         self._checkpoint, self._options, self._plan = plan_one_rank(path, {"device": device, **options})
         self.tensors = planned_tensors(self._plan)
+        self._direct: Mapping[str, _core.Destination] = {}
 
-    def load(
-        self, direct: Mapping[str, _core.Destination], indirect: Collection[str], progress: Progress
-    ) -> dict[str, torch.Tensor]:
+    def start(self, direct: Mapping[str, _core.Destination], indirect: Collection[str]) -> None:
+        self._direct = direct
         wanted = {*direct, *indirect}
-        plan = self._plan
         if unwanted := self.tensors.keys() - wanted:
             chosen = self._options.names
             candidates = self._checkpoint.names() if chosen is None else chosen
@@ -299,8 +372,10 @@ class _Planned:
                 smaller = _core.plan(self._checkpoint, self._options)
                 kept = planned_tensors(smaller)
                 if all(name in kept and _alike(kept[name], self.tensors[name]) for name in wanted):
-                    plan = smaller
-        return load_plan(plan, direct, progress)
+                    self._plan = smaller
+
+    def finish(self, progress: Progress) -> dict[str, torch.Tensor]:
+        return load_plan(self._plan, self._direct, progress)
 
     def close(self) -> None:
         """A plan leaves nothing running."""
