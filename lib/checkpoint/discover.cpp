@@ -121,10 +121,22 @@ std::vector<FileSet> folder_sets(const std::string& path, const std::string& var
   return sets;
 }
 
+/// The parts of a single rank of one stage don't say how the ranks are numbered, so they are plain files.
+bool are_ranks_of_stages(const std::vector<std::string>& paths) {
+  std::set<std::pair<unsigned, unsigned>> ranks;
+  for (const std::string& path : paths) {
+    const std::optional<StagePart> file = stage_part_in(file_name_of(path));
+    if (!file) return false;
+    ranks.emplace(file->stage, file->place.rank);
+  }
+  return ranks.size() > 1;
+}
+
 /// Files that were named one by one.
 FileSet loose_set(std::vector<std::string> paths) {
   const auto is_rank = [](const std::string& path) { return rank_part_in(file_name_of(path)).has_value(); };
-  const bool saved_ranks = paths.size() > 1 && std::ranges::all_of(paths, is_rank);
+  const bool saved_ranks =
+      (paths.size() > 1 && std::ranges::all_of(paths, is_rank)) || are_ranks_of_stages(paths);
   return {.paths = std::move(paths), .saved_ranks = saved_ranks};
 }
 

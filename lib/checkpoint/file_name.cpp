@@ -35,10 +35,28 @@ std::string variant_in(std::string_view base, std::string_view wanted) {
   return std::string(is_variant ? suffix : default_variant);
 }
 
+/// The numbers in model-LABEL-NUMBER-LABEL-NUMBER.safetensors, if all are below `limit`.
+template <std::size_t Count>
+std::optional<std::array<unsigned, Count>> labelled_numbers(std::string_view name,
+                                                            const std::array<std::string_view, Count>& labels,
+                                                            std::uint64_t limit) {
+  constexpr std::string_view extension = ".safetensors";
+  if (!name.starts_with("model-") || !name.ends_with(extension)) return std::nullopt;
+  const std::vector<std::string_view> words = split(name.substr(0, name.size() - extension.size()), '-');
+  if (words.size() != 1 + (2 * Count)) return std::nullopt;
+  std::array<unsigned, Count> numbers{};
+  for (std::size_t i = 0; i < Count; ++i) {
+    const auto number = parse_unsigned(words[2 + (2 * i)]);
+    if (words[1 + (2 * i)] != labels[i] || !number || *number >= limit) return std::nullopt;
+    numbers[i] = static_cast<unsigned>(*number);
+  }
+  return numbers;
+}
+
 }  // namespace
 
 std::optional<WeightsName> classify_name(const std::string& name, std::string_view wanted_variant) {
-  if (rank_part_in(name)) return WeightsName{name, false, std::string(ranks_variant)};
+  if (rank_part_in(name) || stage_part_in(name)) return WeightsName{name, false, std::string(ranks_variant)};
   std::string base = lower(name);
   const auto erase = [&](std::string_view word) {
     const std::size_t at = (base + '.').rfind(std::string(word) + '.');
@@ -78,15 +96,22 @@ std::string file_name_of(RankPart place) {
   return fmt::format("model-rank-{}-part-{}.safetensors", place.rank, place.part);
 }
 
+std::string file_name_of(StagePart place) {
+  return fmt::format("model-pp-{}-tp-{}-part-{}.safetensors", place.stage, place.place.rank,
+                     place.place.part);
+}
+
 std::optional<RankPart> rank_part_in(std::string_view name) {
-  constexpr std::string_view extension = ".safetensors";
-  if (!name.starts_with("model-rank-") || !name.ends_with(extension)) return std::nullopt;
-  const std::vector<std::string_view> words = split(name.substr(0, name.size() - extension.size()), '-');
-  if (words.size() != 5 || words[3] != "part") return std::nullopt;
-  const auto rank = parse_unsigned(words[2]);
-  const auto part = parse_unsigned(words[4]);
-  if (!rank || !part || std::max(*rank, *part) >= INT32_MAX) return std::nullopt;
-  return RankPart{static_cast<unsigned>(*rank), static_cast<unsigned>(*part)};
+  const auto numbers = labelled_numbers<2>(name, {"rank", "part"}, INT32_MAX);
+  if (!numbers) return std::nullopt;
+  return RankPart{(*numbers)[0], (*numbers)[1]};
+}
+
+std::optional<StagePart> stage_part_in(std::string_view name) {
+  // The limit lets one number count all stages' ranks.
+  const auto numbers = labelled_numbers<3>(name, {"pp", "tp", "part"}, INT16_MAX);
+  if (!numbers) return std::nullopt;
+  return StagePart{(*numbers)[0], {(*numbers)[1], (*numbers)[2]}};
 }
 
 }  // namespace fst

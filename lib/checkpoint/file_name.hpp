@@ -31,6 +31,12 @@ struct RankPart {
   auto operator<=>(const RankPart&) const = default;
 };
 
+/// The numbers in model-pp-1-tp-0-part-0.safetensors, which vLLM saves under pipeline parallelism.
+struct StagePart {
+  unsigned stage = 0;
+  RankPart place;  ///< within the stage
+};
+
 struct WeightsName {
   std::string name;
   bool is_index = false;
@@ -43,6 +49,8 @@ std::optional<WeightsName> classify_name(const std::string& name, std::string_vi
 
 std::optional<ShardNumber> shard_number_in(std::string_view name);
 std::optional<RankPart> rank_part_in(std::string_view name);
+std::optional<StagePart> stage_part_in(std::string_view name);
 std::string file_name_of(RankPart place);
+std::string file_name_of(StagePart place);
 
 }  // namespace fst

@@ -15,8 +15,6 @@
 namespace fst {
 namespace {
 
-RankPart place_of(const std::string& path) { return rank_part_in(file_name_of(path)).value_or(RankPart()); }
-
 [[noreturn]] void refuse_mixture(const std::string& one, const std::string& other) {
   fail(Failure::checkpoint,
        "{} and {} come from different saves. Remove the stale files, or save the ranks again into an empty "
@@ -48,28 +46,33 @@ struct PartsFound {
   std::size_t tensors = 0;
 };
 
-/// vLLM doesn't record the number of parts, but gives every rank the same names.
-void expect_parts_of_fullest_rank(std::map<unsigned, PartsFound>& found) {
-  const auto fullest =
-      std::ranges::max_element(found, {}, [](const auto& rank) { return rank.second.tensors; });
+/// vLLM doesn't record the number of parts, but gives every rank of a stage the same names.
+void expect_parts_of_fullest_rank(std::map<unsigned, PartsFound>& found, const RankNames& names) {
+  std::map<unsigned, PartsFound> fullest_of_stage;
+  for (const auto& [rank, parts] : found) {
+    PartsFound& fullest = fullest_of_stage[names.stage_of(rank)];
+    if (parts.tensors > fullest.tensors) fullest = parts;
+  }
   for (auto& [rank, parts] : found) {
-    if (parts.tensors < fullest->second.tensors)
-      parts.expected = std::max(parts.expected, fullest->second.expected);
+    const PartsFound& fullest = fullest_of_stage[names.stage_of(rank)];
+    if (parts.tensors < fullest.tensors) parts.expected = std::max(parts.expected, fullest.expected);
   }
 }
 
 void check_complete(const std::map<unsigned, PartsFound>& found, unsigned first_rank, unsigned end_rank,
-                    const Catalog& catalog) {
+                    const RankNames& names, const Catalog& catalog) {
   std::vector<std::string> missing;
   for (unsigned rank = first_rank; rank < end_rank && missing.size() <= most_missing_shown; ++rank) {
     const auto parts = found.find(rank);
     if (parts == found.end()) {
-      missing.push_back(fmt::format("all of rank {0} (model-rank-{0}-part-*.safetensors)", rank));
+      std::string pattern = names.file_of({rank, 0});
+      pattern[pattern.rfind('0')] = '*';
+      missing.push_back(fmt::format("all of rank {} ({})", rank, pattern));
       continue;
     }
     for (unsigned part = 0; part < parts->second.expected && missing.size() <= most_missing_shown; ++part) {
       if (parts->second.present.contains(part)) continue;
-      missing.push_back(file_name_of(RankPart{rank, part}));
+      missing.push_back(names.file_of({rank, part}));
     }
   }
   if (missing.empty()) return;
@@ -81,11 +84,31 @@ void check_complete(const std::map<unsigned, PartsFound>& found, unsigned first_
 
 }  // namespace
 
+RankNames::RankNames(const std::vector<std::string>& paths) {
+  const bool of_stages = stage_part_in(file_name_of(paths[0])).has_value();
+  for (const std::string& path : paths) {
+    const std::optional<StagePart> file = stage_part_in(file_name_of(path));
+    if (file.has_value() != of_stages) refuse_mixture(paths[0], path);
+    if (file) ranks_a_stage_ = std::max(ranks_a_stage_, file->place.rank + 1);
+  }
+}
+
+RankPart RankNames::place_of(const std::string& path) const {
+  if (const std::optional<StagePart> file = stage_part_in(file_name_of(path)))
+    return {(file->stage * ranks_a_stage_) + file->place.rank, file->place.part};
+  return rank_part_in(file_name_of(path)).value_or(RankPart());
+}
+
+std::string RankNames::file_of(RankPart place) const {
+  if (!has_stages()) return file_name_of(place);
+  return file_name_of(StagePart{stage_of(place.rank), {place.rank % ranks_a_stage_, place.part}});
+}
+
 SavedRanks::SavedRanks(std::vector<std::string> paths, const Options& options)
-    : given_tp_(options.tp), rank_(own_rank(paths[0], options)) {
+    : names_(paths), given_tp_(options.tp), rank_(own_rank(paths[0], options)) {
   std::multimap<RankPart, std::string> by_place;
   for (std::string& path : paths) {
-    const RankPart place = place_of(path);
+    const RankPart place = names_.place_of(path);
     by_place.emplace(place, std::move(path));
   }
   for (auto& [place, path] : by_place) {
@@ -100,6 +123,14 @@ SavedRanks::SavedRanks(std::vector<std::string> paths, const Options& options)
 
 /// vLLM doesn't record the number of ranks.
 unsigned SavedRanks::guess_tp(Catalog& catalog) const {
+  if (names_.has_stages()) {
+    const unsigned stages = names_.stage_of(ranks_found_.back()) + 1;
+    catalog.diagnostics.note(
+        "pipeline-stages",
+        fmt::format("the files are of {} with {} each, numbered stage by stage",
+                    format_count(stages, "pipeline stage"), format_count(names_.ranks_a_stage(), "rank")));
+    return stages * names_.ranks_a_stage();
+  }
   const unsigned found = ranks_found_.back() + 1;
   const bool one_nodes_share = ranks_found_.size() == 1 || ranks_found_.size() < found;
   if (!rank_ || !one_nodes_share || given_tp_ <= found) return found;
@@ -113,7 +144,7 @@ void SavedRanks::check(std::vector<Header>& headers, Catalog& catalog) const {
   std::optional<SaveMetadata> previous;
   std::map<unsigned, PartsFound> found;
   for (std::size_t i = 0; i < headers.size(); ++i) {
-    const RankPart place = place_of(wanted_[i]);
+    const RankPart place = names_.place_of(wanted_[i]);
     const std::optional<SaveMetadata>& saved = headers[i].save_metadata;
     if (saved && saved->place != place) {
       refuse_save_metadata(headers[i], fmt::format("it was saved as part {} of rank {}, and has been renamed",
@@ -126,7 +157,7 @@ void SavedRanks::check(std::vector<Header>& headers, Catalog& catalog) const {
     for (SourceTensor& tensor : headers[i].tensors) tensor.rank = place.rank;
     previous = saved;
   }
-  if (!previous) expect_parts_of_fullest_rank(found);
+  if (!previous) expect_parts_of_fullest_rank(found, names_);
 
   // With a process a rank, nobody reads every file. If each compares its own with the first of the others,
   // one of them notices any mixture.
@@ -142,7 +173,7 @@ void SavedRanks::check(std::vector<Header>& headers, Catalog& catalog) const {
     fail(Failure::usage, "{} is saved for {}, so it has no rank {}. Choose a rank from 0 to {}.",
          printable(catalog.folder), format_count(catalog.saved_tp, "rank"), *rank_, catalog.saved_tp - 1);
   }
-  check_complete(found, rank_.value_or(0), rank_ ? *rank_ + 1 : catalog.saved_tp, catalog);
+  check_complete(found, rank_.value_or(0), rank_ ? *rank_ + 1 : catalog.saved_tp, names_, catalog);
   if (previous && previous->is_unsplit()) catalog.saved_tp = 0;
 }
 

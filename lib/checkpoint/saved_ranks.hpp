@@ -9,7 +9,24 @@
 
 namespace fst {
 
-/// Files named model-rank-R-part-P.safetensors.
+/// How a folder's file names number its ranks. Those of pipeline stages are counted as vLLM counts its
+/// workers: all of the first stage, then all of the second.
+class RankNames {
+ public:
+  /// Throws Error (checkpoint) if only some of the files are of stages.
+  explicit RankNames(const std::vector<std::string>& paths);
+
+  [[nodiscard]] bool has_stages() const { return ranks_a_stage_ != 0; }
+  [[nodiscard]] unsigned stage_of(unsigned rank) const { return has_stages() ? rank / ranks_a_stage_ : 0; }
+  [[nodiscard]] unsigned ranks_a_stage() const { return ranks_a_stage_; }
+  [[nodiscard]] RankPart place_of(const std::string& path) const;
+  [[nodiscard]] std::string file_of(RankPart place) const;
+
+ private:
+  unsigned ranks_a_stage_ = 0;
+};
+
+/// Files named model-rank-R-part-P.safetensors, or model-pp-S-tp-R-part-P.safetensors.
 class SavedRanks {
  public:
   SavedRanks(std::vector<std::string> paths, const Options& options);
@@ -24,6 +41,7 @@ class SavedRanks {
  private:
   [[nodiscard]] unsigned guess_tp(Catalog& catalog) const;
 
+  RankNames names_;
   unsigned given_tp_;
   std::optional<unsigned> rank_;
   std::vector<std::string> wanted_;

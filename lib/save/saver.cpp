@@ -153,6 +153,13 @@ class FolderSaver final : public Saver {
   /// A folder's ordinary weights are loaded in preference to its ranks, and go with its config.
   void refuse_other_weights(const fs::path& path) const {
     const std::string name = path.filename();
+    if (stage_part_in(name)) {
+      fail(Failure::usage,
+           "{} holds {}, of a pipeline that vLLM saved, and would not load with ranks beside it. Choose "
+           "another "
+           "folder.",
+           printable(options_.save), quote(name));
+    }
     const std::optional<WeightsName> weights = classify_name(name);
     if (name.starts_with('.') || !weights || weights->is_index || weights->variant != default_variant) return;
     refuse_input_file(path);

@@ -106,3 +106,37 @@ def test_stored_checksums_are_checked_in_a_folder_and_a_single_file(fst, tmp_pat
     wrong = write_part(tmp_path, 0, 1, tp=1, **{"crc32.w1": "0badc0de"})
     for path in [tmp_path, wrong]:
         assert_mentions(fst.error(4, path), "'w1'", "0badc0de")
+
+
+def write_stages(folder):
+    """As vLLM saves two ranks of two stages. A stage has its own tensors, and its own number of parts."""
+    files = {}
+    for stage, rank, part in [(0, 0, 0), (0, 0, 1), (0, 1, 0), (0, 1, 1), (1, 0, 0), (1, 1, 0)]:
+        path = folder / f"model-pp-{stage}-tp-{rank}-part-{part}.safetensors"
+        files[stage, rank, part] = write_safetensors(path, weights(f"w{part}", seed=2 * stage + rank))
+    return files
+
+
+def test_pipeline_stages_are_ranks_in_vllms_order(fst, tmp_path):
+    files = write_stages(tmp_path)
+    write_json(tmp_path / INDEX, {"weight_map": {"w0": "the-original.safetensors"}})
+    everything = expected(0, 1) | {rank: summary(weights("w0", seed=rank)) for rank in (2, 3)}
+    assert fst.tensors(tmp_path) == fst.tensors(*files.values()) == everything
+    assert fst.tensors(tmp_path, "--rank", 3) == {3: everything[3]}
+    assert load(fst, files[0, 1, 0], files[0, 1, 1])[0] == everything[1]
+    assert "2 pipeline stages with 2 ranks each" in load(fst, tmp_path, "--rank", 0)[1]
+
+
+def test_missing_files_of_pipeline_stages(fst, tmp_path):
+    files = write_stages(tmp_path)
+    files[0, 1, 1].unlink()
+    files[1, 1, 0].unlink()
+    assert_mentions(fst.error(3, tmp_path), files[0, 1, 1].name, "all of rank 3 (model-pp-1-tp-1-part-*.")
+
+
+def test_pipeline_stages_do_not_mix_with_plain_ranks(fst, tmp_path):
+    write_stages(tmp_path)
+    (other := tmp_path / "other").mkdir()
+    assert "of a pipeline" in fst.error(2, write_part(other, 0, 0), "--save", tmp_path, "--force")
+    write_part(tmp_path, 0, 0)
+    assert "different saves" in fst.error(3, tmp_path)
