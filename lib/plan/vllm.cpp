@@ -15,6 +15,10 @@ namespace {
 
 constexpr std::uint64_t one_element[] = {1};
 
+/// Fixed rules can't follow vLLM, which has cut one name and shape in two ways. Its sharded_state loader
+/// insists on this buffer of every attention layer, so leaving it out keeps vLLM from trusting them.
+constexpr std::string_view scale_of_vllms_state = "._prob_scale";
+
 /// Where a tensor goes.
 struct Place {
   const Fusion* fusion = nullptr;
@@ -118,6 +122,9 @@ class Fuser {
   void gather(const ConvertedTensor& tensor) {
     const auto [fusion, slot] = namer_.place_of(*tensor.layer, tensor.role);
     const std::string_view name = namer_.name_of(tensor.name, *tensor.layer, fusion);
+    if (name.ends_with(scale_of_vllms_state)) {
+      refuse(name, "vLLM could then take the result for a state of its own, which may lie otherwise");
+    }
     auto found = index_.find(name);
     if (found == index_.end()) {
       groups_.push_back({name == tensor.name ? tensor.name : state_.store(name), fusion});

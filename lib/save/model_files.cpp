@@ -21,6 +21,12 @@ constexpr std::string_view copied_patterns =
     "tiktoken.model tekken.json chat_template.* configuration_*.py modeling_*.py tokenization_*.py "
     "*processing_*.py license license.* notice notice.*";
 
+// vLLM's default loader would accept fused tensors, pass over the experts among them, and serve noise. An
+// index that names a missing file stops it. Beside saved ranks, every release of fst ignores an index.
+constexpr std::string_view guard_index =
+    R"({"weight_map": {"": "vllm-cannot-load-this-folder-use-fst-vllm-shard.safetensors"}})"
+    "\n";
+
 bool is_copied(std::string_view name) {
   const auto matches = [&](std::string_view pattern) { return glob_matches(std::string(pattern), name); };
   return !name.starts_with('.') && !name.ends_with(".safetensors") &&
@@ -154,6 +160,9 @@ std::vector<ModelFile> read_model_files(const Catalog& catalog, const Layout& la
     }
     if (changes.fnuz) edit_configs(config, record_fnuz);
     files.back().contents = JsonWriter(json_depth_limit).value(config).finish();
+  }
+  if (layout.fused || (catalog.save_metadata && catalog.save_metadata->vllm_layout)) {
+    files.push_back({.name = "model.safetensors.index.json", .contents = std::string(guard_index)});
   }
   std::ranges::sort(files, {}, &ModelFile::name);
   return files;

@@ -133,3 +133,11 @@ def test_fusing_never_drops_a_layers_own_scales(fst, tmp_path, leaf):
 
 def test_a_folder_named_twice_is_loaded_once(fst, model):
     assert fst.tensors(model, f"{model}/") == fst.tensors(model)
+
+
+def test_fixed_rules_never_complete_a_state_that_vllm_would_accept(fst, tmp_path):
+    config, tensors = llama(64, 128, 4, 4)
+    tensors["model.layers.0.self_attn.attn._prob_scale"] = torch.tensor(1.0)
+    assert "a state of its own" in fst.error(
+        2, write(tmp_path / "model", config, tensors), "--layout", "vllm"
+    )
