@@ -1,0 +1,57 @@
+"""A checkpoint's tensors as ordinary CPU tensors, which cost nothing until their data is used."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fstload import Checkpoint, StoredTensor
+from fstload._dtypes import array_shape
+from fstload._torch_memory import torch_dtype
+
+_torch_types: dict[str, torch.dtype] = {}
+
+
+def mapped_tensors(
+    checkpoint: Checkpoint, on_mapping: Callable[[object], None] = lambda _: None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each has a storage of its own in a private mapping, so writing to one changes no file.
+
+    Where two tensors fill the same memory the later one counts, so the order is the one that engines read in:
+    by file, with the numbers in their names compared as numbers, and then by name.
+    """
+    by_file: dict[str, list[str]] = defaultdict(list)
+    tensors = checkpoint.tensors
+    for name, stored in tensors.items():
+        by_file[stored.file].append(name)
+    for file in sorted(by_file, key=_numbered):
+        on_mapping(mapping := _map(file))
+        for name in sorted(by_file[file]):
+            yield name, _tensor_in(mapping, tensors[name])
+
+
+def mapped_tensor(stored: StoredTensor) -> torch.Tensor:
+    return _tensor_in(_map(stored.file), stored)
+
+
+def _map(file: str) -> Any:
+    """Unlike Python's mmap, this keeps no file open."""
+    size = os.path.getsize(file)
+    return torch.from_file(file, shared=False, size=size, dtype=torch.uint8, device="cpu").numpy().data
+
+
+def _numbered(path: str) -> list[Any]:
+    return [int(run) if index % 2 else run for index, run in enumerate(re.split(r"([0-9]+)", path))]
+
+
+def _tensor_in(mapping: Any, stored: StoredTensor) -> torch.Tensor:
+    kind, shape = stored.dtype, array_shape(stored)
+    dtype = _torch_types.get(kind) or _torch_types.setdefault(kind, torch_dtype(stored))
+    count = stored.nbytes // dtype.itemsize
+    if count == 0:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    flat = torch.frombuffer(mapping, dtype=dtype, count=count, offset=stored.offset)
+    return flat if len(shape) == 1 else flat.view(shape)

@@ -1,0 +1,45 @@
+"""What --model-loader-extra-config may hold."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from fstload._errors import UsageError
+
+_OF_VLLM = ("enable_weights_track",)
+_OF_OPENING = ("allow_trailing_bytes",)
+_OF_READING = ("io", "direct", "threads", "chunk_size", "queue_depth", "verify", "min_gbps", "verbose")
+_OF_CHECKING = ("check", "sha256", "check_finite")
+_ALL = _OF_READING + _OF_CHECKING + _OF_OPENING + _OF_VLLM
+
+
+class Options:
+    """The options, sorted by the step that takes them. That step judges their values."""
+
+    def __init__(self, config: object) -> None:
+        if not isinstance(config, Mapping):
+            raise UsageError(f"--model-loader-extra-config must be a JSON object, not {config!r}.")
+        given = {str(key).replace("-", "_"): value for key, value in config.items() if value is not None}
+        if unknown := sorted(given.keys() - _ALL):
+            raise UsageError(
+                f"--load-format fst has no option {', '.join(unknown)}. vLLM chooses, shards and converts "
+                f"the tensors itself, so --model-loader-extra-config takes only {', '.join(_ALL)}."
+            )
+        self.vllm, self.opening, self.reading, self._checking = (
+            {name: given[name] for name in names if name in given}
+            for names in (_OF_VLLM, _OF_OPENING, _OF_READING, _OF_CHECKING)
+        )
+
+    def checks_for(self, model: str) -> dict[str, Any]:
+        """The checks of whole files that were asked for. A draft model has the same options as its target."""
+        checks = dict(self._checking)
+        manifests = checks.get("check")
+        if isinstance(manifests, Mapping):
+            by_model = {os.path.normpath(name): manifest for name, manifest in manifests.items()}
+            if os.path.normpath(model) not in by_model:
+                raise UsageError(
+                    f"vLLM loads {model}, but the option check names only {', '.join(manifests)}. Add its "
+                    "manifest, or null to leave it unchecked."
+                )
+            checks["check"] = by_model[os.path.normpath(model)]
+        return {name: value for name, value in checks.items() if value is not None and value is not False}

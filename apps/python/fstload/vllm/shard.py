@@ -1,0 +1,162 @@
+"""fst-vllm-shard: writes each rank's parameters as the installed vLLM lays them out."""
+
+import argparse
+import gc
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import fstload
+
+# Other methods choose their parameters' form by the GPU's kernels, which can't be known without the GPU.
+_PORTABLE_QUANTIZATIONS = (None, "fp8")
+_EXPERT_ALIGNMENT = 128
+_WEIGHTS = (".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json", ".pt", ".pth", ".gguf")
+# vLLM's default loader would pass over experts under their own names without a word. This index stops it.
+_GUARD_INDEX = (
+    '{"weight_map": {"": "serve-these-shards-with-load-format-fst-or-sharded_state.safetensors"}}\n'
+)
+_SERVE_PLAIN = "Serve the checkpoint itself with --load-format fst, which reads only each rank's slices."
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="fst-vllm-shard", description=__doc__.partition(": ")[2])
+    parser.add_argument("model", help="a model's folder, or its name on the Hugging Face Hub")
+    parser.add_argument("folder", type=Path, help="where to write; it must be new or empty")
+    parser.add_argument("--tp", type=int, required=True, help="the --tensor-parallel-size to serve with")
+    parser.add_argument("--ep", action="store_true", help="for serving with --enable-expert-parallel")
+    parser.add_argument("--dtype", default="auto", help="as vLLM's")
+    parser.add_argument("--trust-remote-code", action="store_true", help="as vLLM's")
+    parser.add_argument("--check", metavar="MANIFEST", help="check the checkpoint against this first")
+    parser.add_argument("--part-bytes", type=int, default=5_000_000_000, help="the most data in one file")
+    options = parser.parse_args(arguments)
+    if options.tp < 1:
+        parser.error("--tp must be 1 or more")
+    try:
+        _write_folder(options)
+    except (fstload.Error, OSError, ValueError) as error:  # vLLM refuses a configuration with a ValueError
+        print(f"error: {error}", file=sys.stderr)
+        return getattr(error, "exit_code", 1 if isinstance(error, OSError) else 2)
+    print(f"{options.folder}: saved {options.tp} ranks of {options.model}")
+    return 0
+
+
+def _write_folder(options: argparse.Namespace) -> None:
+    """The folder appears whole, or not at all."""
+    folder: Path = options.folder.resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise fstload.UsageError(
+            f"{options.folder} exists and is not an empty folder. Remove it, or name another."
+        )
+    if find_spec("vllm") is None:
+        raise fstload.UnavailableError(
+            "vLLM is not installed. Install the release that will serve the shards."
+        )
+    from fstload.vllm.offline import use_stand_in_platform
+
+    use_stand_in_platform()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.fst-staging-", dir=folder.parent) as hidden:
+        staging = Path(hidden) / "ranks"
+        staging.mkdir()
+        identity = None
+        for rank in range(options.tp):
+            config, identity = _write_rank(options, rank, staging, identity)
+            gc.collect()  # The model's files take as much room as its shard.
+        _copy_model_files(config.model_config, staging)
+        (staging / "model.safetensors.index.json").write_text(_GUARD_INDEX)
+        staging.rename(folder)
+
+
+def _write_rank(
+    options: argparse.Namespace, rank: int, folder: Path, identity: str | None
+) -> tuple[Any, str]:
+    from fstload.vllm.loader import FstLoader
+    from fstload.vllm.offline import Place, acting_as, build_model, configure
+    from fstload.vllm.saved_state import layout_of, state_of
+    from fstload.vllm.shard_files import checksum, digest, write_rank
+    from fstload.vllm.spill import Spill
+
+    place = Place(tp=options.tp, rank=rank, ep=options.ep)
+    config = configure(
+        options.model,
+        place,
+        dtype=options.dtype,
+        trust_remote_code=options.trust_remote_code,
+        model_loader_extra_config={"check": options.check if rank == 0 else None},
+    )
+    if (method := config.model_config.quantization) not in _PORTABLE_QUANTIZATIONS:
+        raise fstload.UsageError(
+            f"{options.model} is quantised with {method}, whose layout depends on the GPU. {_SERVE_PLAIN}"
+        )
+    with acting_as(place, config):
+        with Spill(folder.parent):
+            model = build_model(config)
+        _refuse_paddable_experts(model, options)
+        saved = model.state_dict().keys()
+        unsaved = {name: checksum(buffer) for name, buffer in model.named_buffers() if name not in saved}
+        FstLoader(config.load_config).load_weights(model, config.model_config)
+    for name, buffer in model.named_buffers():
+        if name not in saved and unsaved.get(name) != checksum(buffer):
+            raise fstload.UsageError(
+                f"loading {options.model} sets {name!r}, which vLLM leaves out of a saved state. "
+                f"{_SERVE_PLAIN}"
+            )
+    state, layout = state_of(model), layout_of(model)
+    # The first rank's values name the set, so ranks of two fine-tunes of a model don't pass for one.
+    identity = identity or digest(
+        [options.tp, layout, {name: checksum(each) for name, each in state.items()}]
+    )
+    settings = f"fst-vllm-shard tp={options.tp}{' ep' * options.ep}"
+    metadata = {
+        "fst.tp": str(options.tp),
+        "fst.set": identity,
+        "fst.settings": settings,
+        "fst.layout": "vllm",
+    }
+    write_rank(folder, rank, state, metadata | layout, options.part_bytes)
+    return config, identity
+
+
+def _refuse_paddable_experts(model: Any, options: argparse.Namespace) -> None:
+    """sharded_state would fill a corner of the padded parameter, and so put up's rows among gate's."""
+    "gate's."
+    for module in model.modules():
+        if experts := getattr(module, "moe_config", None):
+            width = getattr(experts, "intermediate_size_per_partition_unpadded", None)
+            if (width := width or experts.intermediate_size_per_partition) % _EXPERT_ALIGNMENT:
+                raise fstload.UsageError(
+                    f"a rank would hold {width} rows of each expert of {options.model}, and some GPUs' "
+                    f"kernels pad that to a multiple of {_EXPERT_ALIGNMENT}. Try --ep or a smaller --tp. "
+                    f"{_SERVE_PLAIN}"
+                )
+
+
+def _copy_model_files(model_config: Any, folder: Path) -> None:
+    source = model_config.model
+    if not os.path.isdir(source):
+        from huggingface_hub import snapshot_download
+
+        source = snapshot_download(source, ignore_patterns=[*(f"*{end}" for end in _WEIGHTS), "*/*"])
+    for path in Path(source).iterdir():
+        if path.is_file() and not path.name.startswith(".") and not path.name.endswith(_WEIGHTS):
+            shutil.copyfile(path, folder / path.name)
+    if not (folder / "config.json").exists():
+        return
+    # The shards hold what vLLM decided from the checkpoint and the options, and it must decide so again.
+    config = json.loads((folder / "config.json").read_text())
+    for each in (config, config.get("text_config") or {}):
+        each["dtype"] = each["torch_dtype"] = str(model_config.dtype).removeprefix("torch.")
+        if getattr(model_config, "word_embeddings_untied_by_checkpoint", False):
+            each["tie_word_embeddings"] = False
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
