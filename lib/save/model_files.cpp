@@ -4,6 +4,7 @@
 #include <array>
 #include <filesystem>
 
+#include "save/saved_set.hpp"
 #include "sys/fail.hpp"
 #include "sys/json_writer.hpp"
 #include "sys/numbers.hpp"
@@ -161,7 +162,7 @@ std::vector<ModelFile> read_model_files(const Catalog& catalog, const Layout& la
     if (changes.fnuz) edit_configs(config, record_fnuz);
     files.back().contents = JsonWriter(json_depth_limit).value(config).finish();
   }
-  if (layout.fused || (catalog.save_metadata && catalog.save_metadata->vllm_layout)) {
+  if (has_vllm_layout(catalog, layout)) {
     files.push_back({.name = "model.safetensors.index.json", .contents = std::string(guard_index)});
   }
   std::ranges::sort(files, {}, &ModelFile::name);

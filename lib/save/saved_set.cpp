@@ -99,15 +99,17 @@ std::vector<SavedFile> fill_files(const Layout& layout, std::uint64_t part_bytes
 
 }  // namespace
 
+bool has_vllm_layout(const Catalog& catalog, const Layout& layout) {
+  return layout.fused || (catalog.save_metadata ? catalog.save_metadata->vllm_layout : catalog.saved_tp != 0);
+}
+
 SavedSet::SavedSet(const Catalog& catalog, const Layout& layout, const Options& options,
                    std::uint64_t part_bytes)
     : layout_(layout),
-      shared_metadata_{
-          .tp = layout.tp,
-          .settings = settings_text(catalog, layout, options),
-          .vllm_layout = layout.fused ||
-                         (catalog.save_metadata ? catalog.save_metadata->vllm_layout : catalog.saved_tp != 0),
-          .fnuz_cache_scales = options.fp8 == Fp8::fnuz || has_fnuz_cache_scales(catalog)},
+      shared_metadata_{.tp = layout.tp,
+                       .settings = settings_text(catalog, layout, options),
+                       .vllm_layout = has_vllm_layout(catalog, layout),
+                       .fnuz_cache_scales = options.fp8 == Fp8::fnuz || has_fnuz_cache_scales(catalog)},
       saved_files_(fill_files(layout, part_bytes)),
       places_(layout.outputs.size()) {
   shared_metadata_.set = set_id(catalog, layout.tp, shared_metadata_.settings);

@@ -53,4 +53,7 @@ class SavedSet {
   std::vector<SavedPlace> places_;
 };
 
+/// Whether the outputs are fused: by --layout vllm, now or in an earlier save, or by vLLM itself.
+bool has_vllm_layout(const Catalog& catalog, const Layout& layout);
+
 }  // namespace fst

@@ -157,7 +157,8 @@ def test_reloading(checkpoint, tmp_path, monkeypatch, model_type, door):
                 each.loader.reload_model(each.config, model_config, each.model)
     assert_same(*results)
     assert not torch.equal(results[0].tensors[NORM], before[NORM])
-    assert results[0].loader.totals.sum_of("bytes_loaded") > 0
+    if door == "load_weights":
+        assert results[0].loader.totals.unrecorded == {}
 
 
 def test_a_release_that_does_not_fit_is_refused_only_when_fst_is_chosen(llama, monkeypatch):
@@ -175,3 +176,25 @@ def test_a_release_that_does_not_fit_is_refused_only_when_fst_is_chosen(llama, m
 def test_the_entry_point_imports_neither_vllm_nor_pytorch():
     code = "import sys, fstload.vllm; print([name for name in ('vllm', 'torch') if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], env=os.environ, text=True) == "[]\n"
+
+
+def test_every_option_for_reading_works(llama):
+    extra = dict(io="pread", direct="off", threads=2, chunk_size="64KiB", queue_depth=2, verify="fast")
+    extra |= dict(verbose=False, allow_trailing_bytes=True, check_finite=True)
+    assert_loads_as_default(llama, extra=extra)
+
+
+def test_an_index_that_must_decide_but_lacks_a_tensor_is_refused(llama):
+    tensors, down = load_file(llama / "model.safetensors"), "model.layers.0.mlp.down_proj.weight"
+    (llama / "model.safetensors").rename(llama / "a.safetensors")
+    save_file({NORM: tensors[NORM]}, llama / "b.safetensors")
+    weight_map = {name: "a.safetensors" for name in tensors if name != down} | {NORM: "b.safetensors"}
+    (llama / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(fstload.CheckpointError, match=down):
+        load(llama, "fst")
+
+
+def test_a_missing_numbered_file_is_refused_without_an_index(llama):
+    (llama / "model.safetensors").rename(llama / "model-00001-of-00002.safetensors")
+    with pytest.raises(fstload.CheckpointError, match="only 1 of the 2 files"):
+        load(llama, "fst")

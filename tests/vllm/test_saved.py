@@ -208,3 +208,41 @@ def test_the_default_loader_does_not_take_shards(checkpoint, tmp_path):
     write_shards(checkpoint("qwen3_moe"), tmp_path, "--tp", "1")
     with pytest.raises((FileNotFoundError, RuntimeError), match=r"serve-these-shards|Cannot find any"):
         load(tmp_path, "auto")
+
+
+def test_shards_of_other_experts_are_refused(tmp_path):
+    source = write_checkpoint(tmp_path / "source", "deepseek_v3", n_group=2, topk_group=1)
+    folder = write_shards(source, tmp_path / "shards", "--tp", "2", "--ep")
+    load(folder, "fst", EP2[1])
+    with pytest.raises(fstload.UsageError, match=r"fst\.vllm\.placement"):
+        load(folder, "fst", EP2[1], expert_placement_strategy="round_robin")
+
+
+def test_shards_that_were_saved_again_are_refused(shards, tmp_path):
+    fstload.load(shards, "cpu", save=tmp_path)
+    with pytest.raises(fstload.UsageError, match=r"fst\.vllm\.format"):
+        load(tmp_path, "fst", TP2[0])
+
+
+def test_a_checkpoint_that_lacks_a_weight_gives_no_shards(tmp_path, capsys):
+    def drop(name, tensor):
+        return {} if name == "model.layers.0.mlp.down_proj.weight" else {name: tensor}
+
+    source = rewrite(write_checkpoint(tmp_path / "source", "llama"), drop)
+    assert shard.main([str(source), str(tmp_path / "shards"), "--tp", "1"]) == 3
+    assert "down_proj" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_an_embedding_models_subfolders_are_copied(tmp_path):
+    from types import SimpleNamespace
+
+    source, folder = tmp_path / "source", tmp_path / "shards"
+    (source / "1_Pooling").mkdir(parents=True)
+    folder.mkdir()
+    (source / "1_Pooling" / "config.json").write_text("{}")
+    (source / "modules.json").write_text(
+        json.dumps([{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Norm"}])
+    )
+    shard._copy_model_files(SimpleNamespace(model=str(source)), folder)
+    assert (folder / "1_Pooling" / "config.json").read_text() == "{}"

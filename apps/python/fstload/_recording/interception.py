@@ -30,7 +30,10 @@ _VIEWS = {
 }  # fmt: skip
 
 # These hand out a tensor's memory, to a Triton kernel for example, without passing the dispatcher.
-_EXPORTS = ("data_ptr", "untyped_storage", "__dlpack__")
+_EXPORTS = ("data_ptr", "const_data_ptr", "untyped_storage", "__dlpack__")
+
+# torch.tensor([a[0], b[0]]) reads its elements with these, while our key is switched off.
+_CONVERSIONS = ("__bool__", "__complex__", "__float__", "__index__", "__int__")
 
 # These may hand tensors to another thread, whose operations we don't see.
 _HAND_OVERS = ((threading.Thread, "start"), (ThreadPoolExecutor, "submit"))
@@ -88,7 +91,10 @@ class _DispatchKey:
     """Our kernels. They stay registered, and cost nothing on a thread that has not switched the key on."""
 
     def __init__(self) -> None:
-        self.key: Any = torch._C._parse_dispatch_key(_KEY_NAME)
+        key = torch._C._parse_dispatch_key(_KEY_NAME)
+        if key is None:
+            raise RuntimeError(f"it has no dispatch key {_KEY_NAME}")
+        self.key = key
         self._keys = torch._C.DispatchKeySet(self.key)
         library: Callable[[str, str], Any] = torch.library.Library
         self._libraries = {"_": library("_", "IMPL")}
@@ -164,7 +170,7 @@ def _dispatch_key() -> _DispatchKey:
 @contextmanager
 def _methods_watched() -> Iterator[None]:
     with ExitStack() as stack:
-        for name in _EXPORTS:
+        for name in filter(partial(hasattr, torch.Tensor), _EXPORTS + _CONVERSIONS):
             stack.enter_context(_watched(torch.Tensor, name, lambda observer, it: observer.before_use(it)))
         for owner, name in _HAND_OVERS:
             stack.enter_context(_watched(owner, name, lambda observer, _: observer.before_hand_over()))

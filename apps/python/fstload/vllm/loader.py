@@ -1,7 +1,6 @@
 """vLLM's default loader, with fst doing the reading."""
 
 import copy
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ from vllm.model_executor.model_loader import DefaultModelLoader
 
 import fstload
 from fstload._recording import Recorder, Totals, unobserved
+from fstload.vllm.files import open_files
 from fstload.vllm.options import Options
 from fstload.vllm.saved_state import SavedState, refuse_ranks_among
 from fstload.vllm.summary import summary
@@ -55,6 +55,8 @@ class FstLoader(DefaultModelLoader):  # type: ignore[misc]
             yield from self._pass_to_vllm(source)
             return
         self.counter_before_loading_weights = self.counter_before_loading_weights or time.perf_counter()
+        if self._recorder is None:
+            self._check_stored_checksums(checkpoint, set(checkpoint.tensors))
         # Outside a recording, nobody would complete the copies. The tensors are real all the same.
         tensors = (self._recorder or Recorder({})).tensors(checkpoint)
         if prefix := source.prefix:
@@ -69,28 +71,16 @@ class FstLoader(DefaultModelLoader):  # type: ignore[misc]
         if not are_safetensors or self.load_config.safetensors_load_strategy == "torchao":
             return None
         refuse_ranks_among(files, self._options.opening)
-        checkpoint, paths = self._open(folder, files)
+        checkpoint, paths = open_files(folder, files, self._options.opening)
         self._check(name, paths, self._options.opening)
         return checkpoint
 
-    def _open(self, folder: str, files: Sequence[str]) -> tuple[fstload.Checkpoint, list[str]]:
-        """Only a name that two files hold needs the index. Otherwise a stale one does no harm, as in vLLM."""
-        paths = sorted(files)
-        try:
-            return fstload.open(paths, **self._options.opening), paths
-        except fstload.CheckpointError:
-            stem = "consolidated" if os.path.basename(paths[0]).startswith("consolidated") else "model"
-            index = os.path.join(folder, f"{stem}.safetensors.index.json")
-            if not os.path.isfile(index):
-                raise
-            indexed = fstload.open(index, **self._options.opening)
-            if set(map(os.path.abspath, indexed.files)) != set(map(os.path.abspath, paths)):
-                raise
-            return indexed, [index]
-
     def _pass_to_vllm(self, source: Any) -> Iterator[tuple[str, torch.Tensor]]:
         what = f"{source.model_or_path} does not hold plain safetensors"
-        if checks := self._options.checks_for(source.model_or_path):
+        checks = list(self._options.checks_for(source.model_or_path))
+        if self._options.reading.get("verify", "off") != "off":
+            checks.append("verify")
+        if checks:
             raise fstload.UnavailableError(
                 f"{what}, so fst cannot make the checks that were asked for ({', '.join(checks)}). Convert "
                 "the checkpoint, or leave them out."
@@ -104,8 +94,11 @@ class FstLoader(DefaultModelLoader):  # type: ignore[misc]
             self._checks += self._stream(paths, options | checks)["checks"]
 
     def _stream(self, paths: Sequence[str], options: dict[str, Any]) -> dict[str, Any]:
+        # This pass goes to the CPU, which GDS can't, and it exists to take checksums.
         reading = {
-            name: value for name, value in self._options.reading.items() if name in ("direct", "threads")
+            name: value
+            for name, value in self._options.reading.items()
+            if name != "verify" and (name, value) != ("io", "gds")
         }
         return fstload.load(paths, "cpu", stream=True, **reading, **options).report
 

@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from fstload._errors import UsageError
+from fstload._options import parse
 
 _OF_VLLM = ("enable_weights_track",)
 _OF_OPENING = ("allow_trailing_bytes",)
-_OF_READING = ("io", "direct", "threads", "chunk_size", "queue_depth", "verify", "min_gbps", "verbose")
+_OF_READING = ("io", "direct", "threads", "chunk_size", "queue_depth", "verify", "verbose")
 _OF_CHECKING = ("check", "sha256", "check_finite")
 _ALL = _OF_READING + _OF_CHECKING + _OF_OPENING + _OF_VLLM
 
 
 class Options:
-    """The options, sorted by the step that takes them. That step judges their values."""
+    """The options, sorted by the step that takes them."""
 
     def __init__(self, config: object) -> None:
         if not isinstance(config, Mapping):
@@ -29,6 +30,7 @@ class Options:
             {name: given[name] for name in names if name in given}
             for names in (_OF_VLLM, _OF_OPENING, _OF_READING, _OF_CHECKING)
         )
+        parse(self.opening | self.reading)
 
     def checks_for(self, model: str) -> dict[str, Any]:
         """The checks of whole files that were asked for. A draft model has the same options as its target."""

@@ -14,6 +14,7 @@ from vllm.model_executor.model_loader import ShardedStateLoader
 
 import fstload
 from fstload._recording import Recorder
+from fstload.vllm.shard_files import digest
 from fstload.vllm.versions import installed_version
 
 FORMAT_VERSION = 1  # of the keys that layout_of gives
@@ -31,12 +32,15 @@ def layout_of(model: torch.nn.Module) -> dict[str, str]:
     """What decides the order of a parameter's values, beyond its name, type and shape."""
     methods = {type(module.quant_method).__name__ for module in model.modules() if _has_method(module)}
     experts = [config for module in model.modules() if (config := getattr(module, "moe_config", None))]
+    # Which experts this rank holds, and in which order. vLLM doesn't save that.
+    placement = [buffer.tolist() for name, buffer in model.named_buffers() if name.endswith("expert_map")]
     return {
         "fst.vllm.format": str(FORMAT_VERSION),
         "fst.vllm.version": installed_version(),
-        "fst.vllm.model": type(model).__name__,
+        "fst.vllm.model": f"{type(model).__module__}.{type(model).__name__}",
         "fst.vllm.methods": " ".join(sorted(name for name in methods if not name.startswith("Unquantized"))),
         "fst.vllm.experts": "whole" if any(config.use_ep for config in experts) else "sliced",
+        "fst.vllm.placement": digest(placement),
     }
 
 
@@ -133,7 +137,8 @@ class SavedState:
                 f"{self.folder} was cut by fst-load's own rules, which need not be this vLLM's. {_REMEDY}"
             )
         expected = {"fst.tp": str(get_tp_group().world_size)}
-        if "fst.vllm.format" in metadata:
+        # Shards that were saved again have lost these keys, and so are refused.
+        if "fst.vllm.format" in metadata or "fst-vllm-shard" in metadata.get("fst.settings", ""):
             expected |= layout_of(model)
         for key, value in expected.items():
             if metadata.get(key) != value:

@@ -98,6 +98,10 @@ def _write_rank(
     with acting_as(place, config):
         with Spill(folder.parent):
             model = build_model(config)
+        if "cpu" in type(model).__module__.split("."):
+            raise fstload.UsageError(
+                f"vLLM builds {options.model} with other code for each kind of device. {_SERVE_PLAIN}"
+            )
         _refuse_paddable_experts(model, options)
         saved = model.state_dict().keys()
         unsaved = {name: checksum(buffer) for name, buffer in model.named_buffers() if name not in saved}
@@ -108,6 +112,7 @@ def _write_rank(
                 f"loading {options.model} sets {name!r}, which vLLM leaves out of a saved state. "
                 f"{_SERVE_PLAIN}"
             )
+    _refuse_unwritten_weights(model, options)
     state, layout = state_of(model), layout_of(model)
     # The first rank's values name the set, so ranks of two fine-tunes of a model don't pass for one.
     identity = identity or digest(
@@ -124,9 +129,22 @@ def _write_rank(
     return config, identity
 
 
+def _refuse_unwritten_weights(model: Any, options: argparse.Namespace) -> None:
+    """vLLM doesn't miss a linear layer that the checkpoint lacks, and its zeros would get valid checksums."""
+    import torch
+
+    for name, parameter in model.named_parameters():
+        if name.endswith("weight") and parameter.dim() > 1 and parameter.numel():
+            rows = parameter.data.flatten(0, -2).split(1024)
+            if not any(some.contiguous().view(torch.uint8).any() for some in rows):
+                raise fstload.CheckpointError(
+                    f"{name!r} is all zero after loading {options.model}, which seems to lack it. Download "
+                    "the model again or, if it is meant to be zero, serve the checkpoint itself."
+                )
+
+
 def _refuse_paddable_experts(model: Any, options: argparse.Namespace) -> None:
     """sharded_state would fill a corner of the padded parameter, and so put up's rows among gate's."""
-    "gate's."
     for module in model.modules():
         if experts := getattr(module, "moe_config", None):
             width = getattr(experts, "intermediate_size_per_partition_unpadded", None)
@@ -139,14 +157,21 @@ def _refuse_paddable_experts(model: Any, options: argparse.Namespace) -> None:
 
 
 def _copy_model_files(model_config: Any, folder: Path) -> None:
+    from huggingface_hub import snapshot_download
+
     source = model_config.model
     if not os.path.isdir(source):
-        from huggingface_hub import snapshot_download
-
         source = snapshot_download(source, ignore_patterns=[*(f"*{end}" for end in _WEIGHTS), "*/*"])
     for path in Path(source).iterdir():
         if path.is_file() and not path.name.startswith(".") and not path.name.endswith(_WEIGHTS):
             shutil.copyfile(path, folder / path.name)
+    if (folder / "modules.json").exists():  # An embedding model's pooling and projection lie in subfolders.
+        for module in json.loads((folder / "modules.json").read_bytes()):
+            name = Path(module.get("path", "")).name
+            if name not in ("", "..") and not os.path.isdir(model_config.model):
+                snapshot_download(model_config.model, revision=Path(source).name, allow_patterns=f"{name}/*")
+            if name not in ("", "..") and Path(source, name).is_dir():
+                shutil.copytree(Path(source, name), folder / name)
     if not (folder / "config.json").exists():
         return
     # The shards hold what vLLM decided from the checkpoint and the options, and it must decide so again.
