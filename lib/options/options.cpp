@@ -23,6 +23,8 @@ constexpr Choices<Io, 5> io_choices = {{{Io::automatic, "auto"},
                                         {Io::gds, "gds cufile"}}};
 constexpr Choices<Direct, 3> direct_choices = {
     {{Direct::automatic, "auto"}, {Direct::on, "on true yes 1"}, {Direct::off, "off false no 0"}}};
+constexpr Choices<Share, 3> share_choices = {
+    {{Share::automatic, "auto"}, {Share::on, "on true yes 1"}, {Share::off, "off false no 0"}}};
 constexpr Choices<Verify, 3> verify_choices = {
     {{Verify::fast, "fast on true"}, {Verify::full, "full"}, {Verify::off, "off none false no"}}};
 constexpr Choices<Naming, 2> naming_choices = {{{Naming::hf, "hf huggingface"}, {Naming::vllm, "vllm"}}};
@@ -104,6 +106,8 @@ constexpr std::array option_infos = {
                set_choice<&O::io, io_choices>},
     OptionInfo{"direct", "M", "Loading", "Bypass the page cache: auto (where it is cold), on, off",
                set_choice<&O::direct, direct_choices>},
+    OptionInfo{"share", "M", "Loading", "Share reads with this machine's other ranks: auto, on, off",
+               set_choice<&O::share, share_choices>},
     OptionInfo{"threads", "N", "Loading", "Reader threads (default: by the usable CPUs)",
                set_number<&O::threads, 1, 256>},
     OptionInfo{"chunk-size", "SIZE", "Loading", "Bytes a read, such as 1MiB", set_chunk_size},
@@ -156,6 +160,7 @@ constexpr std::array option_infos = {
 
 std::string_view name_of(Io value) { return spelling_of(io_choices, value); }
 std::string_view name_of(Direct value) { return spelling_of(direct_choices, value); }
+std::string_view name_of(Share value) { return spelling_of(share_choices, value); }
 std::string_view name_of(Verify value) { return spelling_of(verify_choices, value); }
 std::string_view name_of(Naming value) { return spelling_of(naming_choices, value); }
 std::string_view name_of(Fp8 value) { return spelling_of(fp8_choices, value); }

@@ -15,7 +15,9 @@ Progress: TypeAlias = "Callable[[str, int, int], object] | None"
 # The options that say which files are a checkpoint, and those that say how to read them. Every other one
 # needs a plan.
 OPENING = frozenset({"variant", "allow_trailing_bytes"})
-READING = frozenset({"io", "direct", "threads", "chunk_size", "queue_depth", "verify", "verbose", "rank"})
+READING = frozenset(
+    {"io", "direct", "share", "threads", "chunk_size", "queue_depth", "verify", "verbose", "rank"}
+)
 
 _TEXT = (str, bytes, os.PathLike)
 

@@ -13,6 +13,7 @@ namespace fst {
 
 enum class Io : std::uint8_t { automatic, uring, pread, mmap, gds };
 enum class Direct : std::uint8_t { automatic, on, off };
+enum class Share : std::uint8_t { automatic, on, off };
 enum class Verify : std::uint8_t { fast, full, off };
 enum class Naming : std::uint8_t { hf, vllm };
 enum class Fp8 : std::uint8_t { keep, fnuz, automatic };
@@ -21,6 +22,7 @@ enum class Scale : std::uint8_t { channel, tensor };
 /// Each value as the command line spells it.
 std::string_view name_of(Io value);
 std::string_view name_of(Direct value);
+std::string_view name_of(Share value);
 std::string_view name_of(Verify value);
 std::string_view name_of(Naming value);
 std::string_view name_of(Fp8 value);
@@ -67,6 +69,7 @@ struct Options {
   /// Chooses only tensors with exactly these names, of those that `include` and `exclude` choose. An empty
   /// list chooses nothing. The commands have no such option.
   std::optional<std::vector<std::string>> names;
+  Share share = Share::automatic;
 
   /// Sets an option from text, as in set("chunk-size", "2MiB") or set("ep", "true"). Underscores may stand
   /// for dashes; include and exclude append. Throws Error (usage) for an unknown name or a bad value.
