@@ -22,6 +22,7 @@ constexpr const char* footer = R"(Examples:
   fst-bench MODEL --tp 1,2,4,8 --export-html report.html
   fst-bench --synthetic mla-fp8 --size 1GB,16GB --dir /mnt/nvme --io uring,pread,gds
   fst-bench MODEL --json > good.json; fst-bench MODEL --baseline good.json
+  fst-bench MODEL --tp 8 --processes --share auto,off
   mpirun -n 8 --bind-to none fst-bench MODEL --tp 1,2,4,8
 
 Exit codes:
@@ -67,6 +68,8 @@ std::vector<app::Argument> bench_arguments(Request& request) {
   add("warmup", "N", "Measuring", "Untimed runs before them (default 1)");
   arguments.push_back({"no-mmap", "", "Measuring", "Save time: do not run --io mmap to compare with",
                        [&](const std::string&) { sweep.compare_with_mmap = false; }});
+  arguments.push_back({"processes", "", "Measuring", "Load each rank in a process of its own, as engines do",
+                       [&](const std::string&) { sweep.forks = true; }});
   add("synthetic", "KIND", "Without a PATH", "dense (default), moe, mla-fp8");
   add("size", "SIZE,...", "Without a PATH", "Of the synthetic checkpoint (default 1GB)");
   add_path("dir", "DIR", "Without a PATH", "Where to write it (default: $TMPDIR, else /var/tmp)",
@@ -159,7 +162,7 @@ int main(int argc, char** argv) {
   // The first process speaks for the job, and its exit code is the job's.
   const auto run = [&](const app::Invocation& invocation) {
     request.sweep.paths = invocation.paths;
-    transport = ProcessGroup::find_transport();
+    transport = start_job(request.sweep);
     const ProcessGroup group(transport, app::check_interrupt);
     try {
       Results results = measure_all(request, group);

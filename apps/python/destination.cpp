@@ -10,6 +10,7 @@
 
 #include "dlpack.hpp"
 #include "sys/fail.hpp"
+#include "sys/numbers.hpp"
 #include "sys/text.hpp"
 
 namespace nb = nanobind;
@@ -30,8 +31,6 @@ namespace {
                      "GPU, and not a meta or sparse one",
                      printable(nb::str(error.value()).c_str())));
 }
-
-std::uint64_t element_size(DType type) { return std::max(1U, bits_of(type) / 8); }
 
 DeviceId device_or_refuse(DLDevice device, std::string_view name) {
   const auto known = device_from_dlpack(device);
@@ -87,7 +86,7 @@ ArrayType inspect_type(nb::handle type) {
   found.is_torch = true;
   found.intercepts_operators = !type.attr("__torch_dispatch__").is(base.attr("__torch_dispatch__"));
   found.is_neg = base.attr("is_neg");
-  found.untyped_storage = base.attr("untyped_storage");
+  found.untyped_storage = base.attr("__base__").attr("untyped_storage");  // a recording wraps Tensor's own
   found.storage_offset = base.attr("storage_offset");
   found.storage_bytes = torch.attr("UntypedStorage").attr("nbytes");
   const nb::object capsule = nb::getattr(base, "__dlpack_c_exchange_api__", nb::none());
@@ -165,7 +164,7 @@ Destination from_torch(nb::handle tensor, const ArrayType& type, std::string_vie
   destination.owner = type.untyped_storage(tensor);
   if (destination.data != nullptr) {
     const auto before =
-        nb::cast<std::uint64_t>(type.storage_offset(tensor)) * element_size(destination.dtype);
+        nb::cast<std::uint64_t>(type.storage_offset(tensor)) * element_bytes(destination.dtype);
     if (before + destination.extent() > nb::cast<std::uint64_t>(type.storage_bytes(destination.owner))) {
       refuse(name, "reaches beyond its storage, which was shrunk. Allocate it first");
     }
@@ -181,14 +180,14 @@ Destination from_torch(nb::handle tensor, const ArrayType& type, std::string_vie
 }  // namespace
 
 std::uint64_t Destination::bytes() const {
-  return std::accumulate(shape.begin(), shape.end(), element_size(dtype), std::multiplies());
+  return std::accumulate(shape.begin(), shape.end(), element_bytes(dtype), std::multiplies());
 }
 
 std::uint64_t Destination::extent() const {
   if (strides.empty()) return bytes();
   std::uint64_t last = 0;
   for (std::size_t i = 0; i < shape.size(); ++i) last += (shape[i] - 1) * strides[i];
-  return (last + 1) * element_size(dtype);
+  return (last + 1) * element_bytes(dtype);
 }
 
 bool Destination::holds(std::span<const std::uint64_t> stored) const {

@@ -3,7 +3,9 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <string>
+#include <thread>
 #include <type_traits>
 
 #include "backends/backend.hpp"
@@ -129,9 +131,18 @@ class GpuQueue final : public Queue {
     return own_.get();
   }
 
+  /// The runtime's own wait spins, on a core that other threads and other ranks could be copying with. This
+  /// one spins only for as long as a small job takes.
   GPU(Error_t) wait() {
-    return last_ == Last::upload ? GPU(EventSynchronize)(handover_.get())
-                                 : GPU(StreamSynchronize)(own_.get());
+    constexpr std::chrono::microseconds moment(50);
+    const auto start = std::chrono::steady_clock::now();
+    while (true) {
+      const GPU(Error_t) status =
+          last_ == Last::upload ? GPU(EventQuery)(handover_.get()) : GPU(StreamQuery)(own_.get());
+      if (status != GPU(ErrorNotReady)) return status;
+      static_cast<void>(GPU(GetLastError)());  // not being ready is no error of the next launch
+      if (std::chrono::steady_clock::now() > start + moment) std::this_thread::sleep_for(moment);
+    }
   }
 
   Shared shared_;

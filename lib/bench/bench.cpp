@@ -9,13 +9,14 @@
 #include <set>
 
 #include "bench/ceilings.hpp"
+#include "bench/forked_job.hpp"
 #include "bench/host.hpp"
 #include "bench/load.hpp"
 #include "bench/page_cache.hpp"
 #include "bench/synthetic.hpp"
 #include "devices/devices.hpp"
 #include "sys/fail.hpp"
-#include "sys/machine.hpp"
+#include "sys/launcher.hpp"
 #include "sys/text.hpp"
 
 namespace fst::bench {
@@ -144,6 +145,9 @@ class Campaign {
       throw GroupError(Failure::unavailable,
                        "--io mmap always reads through the page cache, never --direct on.");
     }
+    if (one.options.share == Share::on && (one.options.direct == Direct::on || one.options.io == Io::gds)) {
+      throw GroupError(Failure::unavailable, "--share on always reads through the page cache.");
+    }
     devices_[&one].clear();
     one.setup = plan_case(group_, paths_, one, devices_[&one], results_);
   }
@@ -231,6 +235,18 @@ class Campaign {
 
 }  // namespace
 
+Transport* start_job(const Sweep& sweep) {
+  if (!sweep.forks) return ProcessGroup::find_transport();
+  if (const auto launcher = find_launcher(); launcher && launcher->world_size > 1) {
+    fail(Failure::usage, "{} has started the processes already: drop --processes.", launcher->name);
+  }
+  const bool may_be_saved = !sweep.lists.contains("tp") && !sweep.paths.empty();
+  const unsigned saved_tp = may_be_saved ? open_catalog(sweep.paths, sweep.options).saved_tp : 0;
+  const unsigned size = std::ranges::max(combinations(sweep, saved_tp), {}, &Options::tp).tp;
+  if (size == 0) fail(Failure::usage, "--processes starts a process for each rank. Say how many with --tp.");
+  return size > 1 ? fork_job(size) : nullptr;
+}
+
 Results list_cases(const ProcessGroup& group, const Sweep& sweep) {
   Results results{today(), describe_machine(group), sweep.runs, sweep.warmup};
   const auto launcher = find_launcher();
@@ -245,7 +261,8 @@ Results list_cases(const ProcessGroup& group, const Sweep& sweep) {
       fail(Failure::usage, "--synthetic, --size and --dir make a checkpoint: give them or a PATH, not both.");
     }
     if (group.size() > 1 && sweep.options.rank) {
-      fail(Failure::usage, "Under a launcher each process is its own rank: drop --rank.");
+      fail(Failure::usage,
+           "Under a launcher or with --processes, each process is its own rank: drop --rank.");
     }
     unsigned tp = group.size();
     if (sweep.paths.empty()) {
@@ -264,8 +281,8 @@ Results list_cases(const ProcessGroup& group, const Sweep& sweep) {
     // interrupted launcher leaves its processes for cleaning up.
     const auto devices = choose_devices(sweep.options.device, launcher.has_value()).devices;
     const auto takes_part = [&](const Case& one) { return group.rank() < one.processes; };
-    if (launcher && std::ranges::any_of(results.cases, takes_part))
-      open_devices({devices[launcher->local_rank % devices.size()]});
+    if ((launcher || group.size() > 1) && std::ranges::any_of(results.cases, takes_part))
+      open_devices({devices[(launcher ? launcher->local_rank : group.rank()) % devices.size()]});
   });
   return results;
 }

@@ -12,6 +12,9 @@
 
 namespace fst::bench {
 
+/// Forks the processes that the sweep asks for, or joins a launcher's. Null if this one measures alone.
+Transport* start_job(const Sweep& sweep);
+
 /// Checks the sweep, and gives its subjects and cases with nothing measured yet. Every process must call it.
 Results list_cases(const ProcessGroup& group, const Sweep& sweep);
 

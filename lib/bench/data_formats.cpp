@@ -72,6 +72,10 @@ void write_figures(JsonWriter& out, const Case& one, const Results& results) {
   figure("peak_host_bytes", [&] { return one.peak_host_bytes(); });
   figure("peak_device_bytes", [&] { return one.peak_device_bytes(); });
   out.field("verified", one.verified);
+  // New keys go last, so that the CSV's columns keep their places.
+  out.field("share", name_of(one.options.share));
+  figure("cpu_s_per_gb", [&] { return one.cpu_seconds_per_gb(); });
+  figure("bytes_from_disk", [&] { return one.middle_run().bytes_from_disk; });
 }
 
 void write_case(JsonWriter& out, const Case& one, const Results& results) {

@@ -1,6 +1,7 @@
 #include "bench/host.hpp"
 
 #include <fmt/core.h>
+#include <sys/resource.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -58,6 +59,13 @@ std::string file_system_of(const std::string& path) {
 }
 
 double process_cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
+
+std::uint64_t process_bytes_from_disk() {
+  constexpr std::uint64_t block_bytes = 512;
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_inblock * block_bytes;
+}
 
 // proc(5): writing 5 resets the peak resident set size, and nothing else.
 PeakMemory::PeakMemory() : was_reset_(std::ofstream("/proc/self/clear_refs") << '5' << std::flush) {}

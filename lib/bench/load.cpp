@@ -19,6 +19,9 @@ constexpr std::size_t timeline_intervals = 40;
 Options options_of_rank(const ProcessGroup& group, const Case& measured) {
   Options options = measured.options;
   if (group.size() > 1) options.rank = group.rank();
+  // The launcher's other processes sit this case out.
+  if (group.size() > 1 && measured.processes == 1 && options.share == Share::automatic)
+    options.share = Share::off;
   return options;
 }
 
@@ -75,6 +78,7 @@ std::string load_here(const std::vector<std::string>& paths, const Options& opti
                       const OnProgress& on_progress, const PeakMemory& peak, std::optional<Model>& model) {
   std::vector<Moment> timeline;
   const double cpu_before = process_cpu_seconds();
+  const std::uint64_t disk_before = process_bytes_from_disk();
   const Stopwatch clock;
   model = Plan(Checkpoint(paths, options), options).load([&](const Progress& progress) {
     if (progress.stage == "loading") {
@@ -90,6 +94,7 @@ std::string load_here(const std::vector<std::string>& paths, const Options& opti
   out.field("read", report.bytes_read)
       .field("direct", report.bytes_read_direct)
       .field("sent", report.bytes_sent);
+  out.field("from_disk", process_bytes_from_disk() - disk_before);
   out.field("peak", peak.bytes()).field("proof", static_cast<unsigned>(report.proof));
   out.key("ranks").begin_array();
   for (const RankReport& rank : report.ranks) {
@@ -171,6 +176,7 @@ Run run_case(const ProcessGroup& group, const std::vector<std::string>& paths, c
     run.cpu_seconds += message.real("cpu_seconds");
     run.bytes_read += message.whole("read");
     run.bytes_read_direct += message.whole("direct");
+    run.bytes_from_disk += message.whole("from_disk");
     run.bytes_sent += message.whole("sent");
     run.peak_host_bytes += message.whole("peak");
     run.proof = std::min(run.proof, static_cast<Proof>(message.whole("proof")));

@@ -6,7 +6,7 @@
 
 #include "devices/plugin.hpp"
 #include "sys/fail.hpp"
-#include "sys/machine.hpp"
+#include "sys/launcher.hpp"
 #include "sys/text.hpp"
 
 namespace fst::bench {
@@ -29,7 +29,7 @@ Transport* ProcessGroup::find_transport() {
   } catch (const Error& error) {
     fail(Failure::unavailable,
          "{} started {} processes, which need MPI to work together: {}. Without a launcher, fst-bench loads "
-         "every rank in one process.",
+         "every rank in one process, or with --processes in one each.",
          launcher->name, launcher->world_size, error.what());
   }
   if (transport->size() != launcher->world_size) {

@@ -1,4 +1,4 @@
-// The processes that measure together: this one alone, or those of an MPI job.
+// The processes that measure together: this one alone, those that it forked, or those of an MPI job.
 #pragma once
 
 #include <functional>

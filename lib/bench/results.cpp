@@ -67,6 +67,11 @@ std::optional<double> Case::read_ratio() const {
   return static_cast<double>(middle_run().bytes_read) / static_cast<double>(setup.bytes_loaded);
 }
 
+std::optional<double> Case::cpu_seconds_per_gb() const {
+  if (setup.bytes_loaded == 0) return std::nullopt;
+  return cpu_seconds() / (static_cast<double>(setup.bytes_loaded) / 1e9);
+}
+
 std::optional<std::uint64_t> Case::peak_host_bytes() const {
   const std::uint64_t peak = std::ranges::max_element(runs, {}, &Run::peak_host_bytes)->peak_host_bytes;
   return peak > 0 ? std::optional(peak) : std::nullopt;

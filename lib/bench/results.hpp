@@ -48,6 +48,7 @@ struct Run {
   std::vector<double> rank_seconds;
   std::uint64_t bytes_read = 0;
   std::uint64_t bytes_read_direct = 0;
+  std::uint64_t bytes_from_disk = 0;  ///< as the kernel counts them
   std::uint64_t bytes_sent = 0;
   std::uint64_t peak_host_bytes = 0;  ///< 0 if unknown
   std::vector<Moment> timeline;
@@ -110,6 +111,7 @@ struct Case {
   [[nodiscard]] std::optional<double> share() const;  ///< of the ceiling
   [[nodiscard]] std::optional<double> speedup() const;
   [[nodiscard]] std::optional<double> read_ratio() const;
+  [[nodiscard]] std::optional<double> cpu_seconds_per_gb() const;
   [[nodiscard]] std::optional<std::uint64_t> peak_host_bytes() const;
   [[nodiscard]] std::optional<std::uint64_t> peak_device_bytes() const;
   [[nodiscard]] std::size_t hosts() const;

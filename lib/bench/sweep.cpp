@@ -10,7 +10,7 @@
 namespace fst::bench {
 namespace {
 
-constexpr std::array<std::string_view, 6> swept_options = {"tp",      "io",         "direct",
+constexpr std::array<std::string_view, 7> swept_options = {"tp",      "io",         "direct",     "share",
                                                            "threads", "chunk-size", "queue-depth"};
 constexpr std::size_t combination_limit = 4096;
 constexpr std::uint64_t megabyte = 1000 * 1000;
@@ -124,6 +124,7 @@ std::string tuning_flags(const Options& options) {
   if (options.io != Io::automatic) flags.push_back(fmt::format("--io {}", name_of(options.io)));
   if (options.direct != Direct::automatic)
     flags.push_back(fmt::format("--direct {}", name_of(options.direct)));
+  if (options.share != Share::automatic) flags.push_back(fmt::format("--share {}", name_of(options.share)));
   if (options.threads != 0) flags.push_back(fmt::format("--threads {}", options.threads));
   if (options.chunk_size != 0) flags.push_back("--chunk-size " + spell_size(options.chunk_size));
   if (options.queue_depth != 0) flags.push_back(fmt::format("--queue-depth {}", options.queue_depth));

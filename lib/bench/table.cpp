@@ -70,38 +70,27 @@ std::string format_seconds(double seconds) {
 }
 
 Table case_table(const Results& results) {
-  Table table{{{"checkpoint"},
-               {"tp", true},
-               {"cache"},
-               {"io"},
-               {"direct"},
-               {"threads", true},
-               {"chunk", true},
-               {"depth", true},
-               {"GB/s", true},
-               {"median", true},
-               {"range", true},
-               {"ceiling", true},
-               {"of"},
-               {"vs mmap", true},
-               {"vs baseline", true},
-               {"CPU", true},
-               {"read", true},
-               {"host mem", true},
-               {"GPU mem", true}}};
+  Table table{{{"checkpoint"},     {"tp", true},     {"cache"},         {"io"},
+               {"direct"},         {"share"},        {"threads", true}, {"chunk", true},
+               {"depth", true},    {"GB/s", true},   {"median", true},  {"range", true},
+               {"ceiling", true},  {"of"},           {"vs mmap", true}, {"vs baseline", true},
+               {"CPU", true},      {"CPU/GB", true}, {"read", true},    {"from disk", true},
+               {"host mem", true}, {"GPU mem", true}}};
   for (const Case& one : results.cases) {
     const Options& options = one.options;
     const auto if_given = [](unsigned number) { return number != 0 ? std::to_string(number) : ""; };
-    const bool same_direct = std::ranges::all_of(
-        results.cases, [](const Case& other) { return other.options.direct == Direct::automatic; });
+    const auto if_swept = [&]<class Choice>(Choice Options::* member) {
+      const auto is_default = [&](const Case& other) { return other.options.*member == Choice::automatic; };
+      return std::string(std::ranges::all_of(results.cases, is_default) ? "" : name_of(options.*member));
+    };
     auto& row = table.rows.emplace_back(std::vector<std::string>{
         results.subjects.size() > 1 ? results.subjects[one.subject].synthetic : "",
         std::to_string(options.tp),
         one.cache == one.asked ? std::string(name_of(one.cache))
                                : fmt::format("{} ({} asked)", name_of(one.cache), name_of(one.asked)),
-        format_engine(one), std::string(same_direct ? "" : name_of(options.direct)),
-        if_given(options.threads), options.chunk_size != 0 ? spell_size(options.chunk_size) : "",
-        if_given(options.queue_depth), one.ran() ? format_rate(one.gb_per_s()) : "unavailable"});
+        format_engine(one), if_swept(&Options::direct), if_swept(&Options::share), if_given(options.threads),
+        options.chunk_size != 0 ? spell_size(options.chunk_size) : "", if_given(options.queue_depth),
+        one.ran() ? format_rate(one.gb_per_s()) : "unavailable"});
     if (one.ran()) {
       const auto change = [&](double before) {
         return fmt::format("{:+.0f}%", (one.gb_per_s() / before - 1) * 100);
@@ -111,8 +100,9 @@ Table case_table(const Results& results) {
           {format_seconds(one.seconds()), format_range(one), if_known(one.share(), format_share),
            std::string(one.limit ? name_of(one.limit->resource) : ""), if_known(one.speedup(), format_factor),
            if_known(one.baseline_gb_per_s, change), format_seconds(one.cpu_seconds()),
-           if_known(one.read_ratio(), format_factor), if_known(one.peak_host_bytes(), format_bytes),
-           if_known(one.peak_device_bytes(), format_bytes)});
+           if_known(one.cpu_seconds_per_gb(), format_seconds), if_known(one.read_ratio(), format_factor),
+           one.middle_run().bytes_from_disk > 0 ? format_bytes(one.middle_run().bytes_from_disk) : "",
+           if_known(one.peak_host_bytes(), format_bytes), if_known(one.peak_device_bytes(), format_bytes)});
     }
     row.resize(table.columns.size());
   }
@@ -164,7 +154,7 @@ std::vector<std::pair<std::string, std::string>> describe_setting(const Results&
   if (machine.processes.size() > 1) {
     std::set<std::string_view> hosts;
     for (const Process& process : machine.processes) hosts.insert(process.host);
-    lines.emplace_back("job", fmt::format("{} MPI processes on {}, a rank each", machine.processes.size(),
+    lines.emplace_back("job", fmt::format("{} processes on {}, a rank each", machine.processes.size(),
                                           format_count(hosts.size(), "host")));
   }
   for (const Subject& subject : results.subjects) {

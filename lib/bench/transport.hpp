@@ -1,4 +1,5 @@
-// All that fst-bench needs of MPI, which stays behind a plug-in so that nothing else depends on it.
+// How the processes of a benchmark talk. MPI's way stays behind a plug-in, so that nothing else depends on
+// it.
 #pragma once
 
 #include <functional>

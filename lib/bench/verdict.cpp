@@ -71,15 +71,17 @@ Finding explain(const Case& best, const Machine& machine) {
 
 void warn_of_rereading(Results& results) {
   constexpr double wasteful_ratio = 1.5;
-  const auto ratio = [](const Case& one) {
-    return one.ran() && one.processes > 1 ? one.read_ratio().value_or(0) : 0;
+  const auto ratio = [&](const Case& one) {
+    if (!one.ran() || one.processes == 1) return 0.0;
+    return static_cast<double>(one.middle_run().bytes_from_disk) /
+           static_cast<double>(results.subjects[one.subject].bytes * one.hosts());
   };
   const Case& worst = *std::ranges::max_element(results.cases, {}, ratio);
   if (ratio(worst) < wasteful_ratio) return;
-  results.warn(
-      fmt::format("At --tp {} the processes read {:.1f} times what they load, since slices of rows "
-                  "share pages. Shards written by fst-load --tp {} --save are read once.",
-                  worst.options.tp, ratio(worst), worst.options.tp));
+  results.warn(fmt::format(
+      "In '{}' the processes read the checkpoint {:.1f} times from the disk. They read it once with "
+      "--share auto and --direct auto, or from shards written by fst-load --tp {} --save.",
+      worst.name, ratio(worst), worst.options.tp));
 }
 
 void add_warnings(Results& results) {

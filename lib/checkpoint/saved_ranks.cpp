@@ -9,7 +9,7 @@
 #include "checkpoint/listing.hpp"
 #include "checkpoint/paths.hpp"
 #include "sys/fail.hpp"
-#include "sys/machine.hpp"
+#include "sys/launcher.hpp"
 #include "sys/text.hpp"
 
 namespace fst {

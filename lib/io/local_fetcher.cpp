@@ -22,6 +22,7 @@ struct LocalFiles {
   std::atomic<std::uint64_t> bytes = 0;
   std::atomic<std::uint64_t> direct_bytes = 0;
   std::atomic<std::uint64_t> mapped_bytes = 0;
+  std::atomic<std::uint64_t> shared_bytes = 0;
   std::atomic<bool> direct_refused = false;
 };
 
@@ -36,7 +37,8 @@ class LocalReader final : public Reader {
   LocalReader(LocalFiles& files, const ReaderUse& use)
       : files_(files),
         may_map_(files.engine.may_map && mapping_pays(use)),
-        copies_past_cache_(use.feeds_a_bus && use.threads <= most_threads_past_cache),
+        copies_past_cache_(use.copies_past_cache()),
+        only_looks_(use.only_looks),
         requests_(use.depth) {}
 
   bool submit(Read& read) override {
@@ -47,8 +49,9 @@ class LocalReader final : public Reader {
     request.file = files_.table->open(read.file);
     const Direct wish = files_.engine.direct;
     // Where nothing tells, the page cache is the safer guess: it is never ten times slower.
-    const Cached cached =
-        wish == Direct::on ? Cached::no : request.file->cached(read.range.begin, read.range.end);
+    Cached cached = wish == Direct::on ? Cached::no : request.file->cached(read.range.begin, read.range.end);
+    if (read.shared && cached != Cached::yes)
+      cached = request.file->fill_cache(read.range) ? Cached::yes : Cached::unknown;
     request.direct = wish != Direct::off && cached == Cached::no;
     if (request.direct && request.file->direct_descriptor() < 0) give_up_direct(request);
     read.landed = read.final_place != nullptr && !request.direct ? read.final_place : read.buffer;
@@ -78,7 +81,7 @@ class LocalReader final : public Reader {
 
   /// A copy past the cache leaves the mapped bytes in this core's cache, and not the buffer's.
   void show(const Read& read, const std::function<void(const std::byte*)>& look) override {
-    if (&read != last_mapped_ || !copies_past_cache_) return look(read.landed);
+    if (&read != last_mapped_ || !(copies_past_cache_ || only_looks_)) return look(read.landed);
     guard().visit(*last_mapped_file_, [&](const std::byte* file) { look(file + read.range.begin); });
   }
 
@@ -108,14 +111,16 @@ class LocalReader final : public Reader {
     const Read& read = *request.read;
     const auto copy = copies_past_cache_ ? copy_past_cache : copy_into_cache;
     std::uint64_t bytes = 0;
-    guard().visit(*request.file, [&](const std::byte* file) {
-      for (const auto& [begin, end] : std::views::reverse(request.unread)) {
-        copy(read.landed + (begin - read.range.begin), file + begin, end - begin);
-        bytes += end - begin;
-      }
-    });
+    for (const Range range : request.unread) bytes += range.size();
+    if (!only_looks_) {
+      guard().visit(*request.file, [&](const std::byte* file) {
+        for (const auto& [begin, end] : std::views::reverse(request.unread))
+          copy(read.landed + (begin - read.range.begin), file + begin, end - begin);
+      });
+    }
     files_.bytes += bytes;
     files_.mapped_bytes += bytes;
+    if (read.shared) files_.shared_bytes += bytes;
     last_mapped_ = &read;
     if (last_mapped_file_ != request.file) last_mapped_file_ = request.file;
   }
@@ -157,6 +162,7 @@ class LocalReader final : public Reader {
     } else if (result > 0) {
       files_.bytes += result;
       if (request.direct) files_.direct_bytes += result;
+      if (request.read->shared) files_.shared_bytes += result;
       const std::uint64_t begin = round_down(range.begin, request.direct ? read_alignment : 1);
       range.begin = std::max(range.begin, begin + result);
       if (result % read_alignment != 0) request.direct = false;  // the rest would be unaligned
@@ -171,6 +177,7 @@ class LocalReader final : public Reader {
   LocalFiles& files_;
   bool may_map_;
   bool copies_past_cache_;
+  bool only_looks_;
   std::vector<Request> requests_;
   std::deque<Request*> complete_;  ///< in the background, and not yet reaped
   const Read* last_mapped_ = nullptr;
@@ -204,7 +211,10 @@ class LocalFetcher final : public Fetcher {
   void check_unchanged() override { files_.table->check_unchanged(); }
 
   [[nodiscard]] FetchTotals totals() const override {
-    return {files_.bytes, files_.direct_bytes, files_.mapped_bytes};
+    return {.bytes = files_.bytes,
+            .direct_bytes = files_.direct_bytes,
+            .mapped_bytes = files_.mapped_bytes,
+            .shared_bytes = files_.shared_bytes};
   }
 
   [[nodiscard]] Diagnostics diagnostics() const override {

@@ -56,7 +56,8 @@ class LocalSource final : public Source {
     auto table = std::make_unique<FileTable>(files);
     if (request.io == Io::gds) return make_gds_fetcher(std::move(table), request);
     if (request.io == Io::automatic) {
-      const std::string reason = why_no_native_gds(*table, request);
+      const std::string reason =
+          request.will_share ? "other processes share these reads" : why_no_native_gds(*table, request);
       if (reason.empty()) return make_gds_fetcher(std::move(table), request);
       request.log.debug("GPUDirect Storage is not used: {}", reason);
     }

@@ -107,6 +107,18 @@ const std::byte* OpenFile::mapped() const {
   return mapping_.get();
 }
 
+/// A fault in a mapping that asks for huge pages reads whole ones, which is as fast as a direct read and
+/// takes as little CPU time. Reads and posix_fadvise bring small pages, which cost fifty times as much to
+/// fill and to map. Whoever faults on a page that is being read sleeps until the disk is done, whatever
+/// becomes of the process that asked first.
+bool OpenFile::fill_cache(Range range) const {
+  if (!is_safe_to_map()) return false;
+  std::call_once(reads_in_blocks_, [&] { madvise(mapping_.get(), size_, MADV_HUGEPAGE); });
+  mapping_used_ = true;
+  const std::uint64_t begin = round_down(range.begin, sysconf(_SC_PAGESIZE));
+  return madvise(mapping_.get() + begin, range.end - begin, MADV_POPULATE_READ) == 0;
+}
+
 void OpenFile::release(std::uint64_t begin, std::uint64_t end) const {
   if (!mapping_used_) return;
   begin = round_down(begin, huge_page_bytes);

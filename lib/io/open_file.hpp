@@ -46,6 +46,10 @@ class OpenFile {
   /// The whole file, to be touched under a MappingGuard. Throws Error (system) if it could not be mapped.
   [[nodiscard]] const std::byte* mapped() const;
 
+  /// Has the kernel read what is missing of a range into the page cache, and waits for that. False if it
+  /// did not, which a read of the range will then either make good or explain.
+  bool fill_cache(Range range) const;
+
   /// Unmaps what reading a range through mapped() brought in, so that the process doesn't grow with the file.
   void release(std::uint64_t begin, std::uint64_t end) const;
 
@@ -57,6 +61,7 @@ class OpenFile {
   std::shared_ptr<std::byte> mapping_;
   int mapping_error_ = 0;
   mutable std::atomic<bool> mapping_used_ = false;
+  mutable std::once_flag reads_in_blocks_;
   bool in_memory_ = false;
   bool has_holes_ = false;
   bool reads_without_waiting_ = false;

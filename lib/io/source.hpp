@@ -16,6 +16,7 @@
 
 #include "fst/options.hpp"
 #include "fst/tensor.hpp"
+#include "sys/copy.hpp"
 #include "sys/diagnostics.hpp"
 #include "sys/file.hpp"
 #include "sys/log.hpp"
@@ -60,6 +61,9 @@ struct Read {
   /// If not null, a better place than `buffer`, where nothing outside the range may be written.
   std::byte* final_place = nullptr;
   unsigned device = 0;  ///< that of `buffer`, if bytes land on a device
+  /// Other processes want these bytes or their neighbours. They should go through a cache that all read from,
+  /// in large blocks that are fetched once however many ask.
+  bool shared = false;
 
   std::byte* landed = nullptr;  ///< set by the reader: `buffer` or `final_place`
 };
@@ -91,6 +95,8 @@ struct FetchTraits {
   bool lands_on_device = false;  ///< the host never sees the bytes
   std::uint64_t best_read_bytes = MiB;
   std::optional<bool> gds_native;
+  bool shares = false;     ///< reads may go through a cache that other processes fill too
+  unsigned processes = 1;  ///< that load on the same CPUs, this one included
 };
 
 /// How a run will use its readers.
@@ -99,6 +105,11 @@ struct ReaderUse {
   unsigned depth = 1;        ///< reads in flight for each thread
   bool feeds_a_bus = false;  ///< a GPU will read the buffers
   bool skips_bytes = false;  ///< reads have rows that are not wanted
+  /// The bytes are only used through Reader::show, straight after a read that was complete at once. A reader
+  /// that can show them where they are needn't fill the buffer.
+  bool only_looks = false;
+
+  [[nodiscard]] bool copies_past_cache() const { return feeds_a_bus && threads <= most_threads_past_cache; }
 };
 
 struct FetchTotals {
@@ -106,6 +117,7 @@ struct FetchTotals {
   std::uint64_t direct_bytes = 0;  ///< the part that bypassed the page cache
   std::uint64_t mapped_bytes = 0;  ///< the part that was copied from a mapping
   std::uint64_t device_bytes = 0;  ///< the part that went straight to a device
+  std::uint64_t shared_bytes = 0;  ///< the part that went through a cache shared with other processes
 };
 
 /// The bulk reading of one load, which may have many runs. Safe to share between threads.
@@ -139,6 +151,7 @@ struct FetchRequest {
   Io io = Io::automatic;
   Direct direct = Direct::automatic;
   std::vector<DeviceId> devices;
+  bool will_share = false;  ///< so an engine that can't serve Read::shared is a bad choice
   /// Makes one of `devices` the calling thread's while the result lives. Without it the fetcher touches no
   /// device, and only serves to be probed for a plan.
   std::function<std::shared_ptr<void>(unsigned)> select_device;

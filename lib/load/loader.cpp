@@ -62,11 +62,13 @@ Loader::Loader(std::shared_ptr<const LoadSetup> setup, Report report)
       checks_(setup_->options.verify, setup_->options.check_finite) {
   const Catalog& catalog = *setup_->catalog;
   const Stopwatch clock;
+  // Before the devices, which take long enough to open that ranks started together all see one another.
+  if (setup_->company) shared_source_ = make_shared_source(*catalog.source, catalog.files, *setup_->company);
   devices_ = open_devices(setup_->devices);
   const double opening_seconds = clock.seconds();
   FetchRequest request = fetch_request(*setup_);
   request.select_device = [devices = devices_](unsigned device) { return devices[device]->make_current(); };
-  fetcher_ = catalog.source->make_fetcher(catalog.files, request);
+  fetcher_ = (shared_source_ ? *shared_source_ : *catalog.source).make_fetcher(catalog.files, request);
   pipeline_ = std::make_unique<Pipeline>(catalog, *fetcher_, devices_);
 
   // Starting a library that reads into the GPU is part of the runtime's start-up. Any other fetcher is the
@@ -91,7 +93,6 @@ std::vector<Tensor> Loader::run(const Layout& layout, const Schedule* planned, D
   if (planned == nullptr || planned->limits != tuning.limits)
     fresh = make_schedule(catalog, layout, devices_.size(), tuning.limits);
   const Schedule& schedule = fresh ? *fresh : *planned;
-  describe_run(tuning, RunSizes(layout, schedule, tuning.settings, destination.traits()), report_);
 
   std::vector<Tensor> tensors;
   const double seconds_before = report_.load_seconds + clock.seconds();
@@ -101,6 +102,7 @@ std::vector<Tensor> Loader::run(const Layout& layout, const Schedule* planned, D
         if (tensors.empty()) tensors = describe_tensors(setup_, layout, schedule);
         if (on_progress) on_progress(progress);
       });
+  describe_run(tuning, result.sizes, report_);
   if (destination.keeps_outputs()) attach_memory(setup_, destination, tensors);
   if (tuning.settings.checksums) attach_checksums(result.audit, tensors);
   const Evidence evidence{catalog, layout, schedule, result.audit, tensors, devices_};
@@ -125,6 +127,7 @@ Report Loader::report() const {
   report.bytes_read = totals.bytes;
   report.bytes_read_direct = totals.direct_bytes;
   report.bytes_read_mapped = totals.mapped_bytes;
+  report.bytes_read_shared = totals.shared_bytes;
   report.bytes_sent += totals.device_bytes;
   add_all(report, fetcher_->diagnostics());
   checks_.add_to(report);

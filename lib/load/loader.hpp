@@ -34,6 +34,7 @@ class Loader {
   Tuner tuner_;
   std::string logged_tuning_;
   Checks checks_;
+  std::unique_ptr<Source> shared_source_;
   Devices devices_;
   std::unique_ptr<Fetcher> fetcher_;
   std::unique_ptr<Pipeline> pipeline_;

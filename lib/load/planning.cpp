@@ -67,7 +67,7 @@ LoadPlan make_plan(std::shared_ptr<const Catalog> checkpoint, const Options& wis
   dry_run.bytes_read = plan.schedule.bytes_to_read;
   for (const RankReport& rank : dry_run.ranks) dry_run.bytes_loaded += rank.bytes_loaded;
   const DestinationTraits destination{!options.stream, options.stream && !options.save.empty()};
-  describe_run(tuning, RunSizes(plan.layout, plan.schedule, tuning.settings, destination), dry_run);
+  describe_run(tuning, RunSizes(plan.schedule, tuning.settings, destination), dry_run);
   add_all(dry_run, fetcher->diagnostics());
   return plan;
 }

@@ -5,7 +5,7 @@
 #include "devices/devices.hpp"
 #include "schedule/schedule.hpp"
 #include "sys/fail.hpp"
-#include "sys/machine.hpp"
+#include "sys/launcher.hpp"
 #include "sys/stopwatch.hpp"
 #include "sys/text.hpp"
 
@@ -29,10 +29,36 @@ Options checked(Options options) {
   return options;
 }
 
+/// Which of a list of devices a process with one rank takes. That follows the launcher's local rank, as the
+/// global one may be beyond this host's devices. But an engine's workers all inherit their parent's
+/// variables, so a rank that the launcher would not have given this process counts for itself.
+unsigned turn_of(const std::optional<Launcher>& launcher, std::optional<unsigned> rank, unsigned tp) {
+  if (!launcher) return rank.value_or(0);
+  if (!rank || tp == 1) return launcher->local_rank;
+  const bool agrees =
+      launcher->local_size > 1 && launcher->world_size % tp == 0 && launcher->rank % tp == *rank;
+  return agrees ? launcher->local_rank : *rank;
+}
+
+std::optional<Company> expected_company(const LoadSetup& setup, const std::optional<Launcher>& launcher) {
+  const Options& options = setup.options;
+  const bool bypasses_cache = options.direct == Direct::on || options.io == Io::gds;
+  if (options.share == Share::on && bypasses_cache) {
+    fail(Failure::usage, "--share on reads through the page cache, and {} goes around it. Drop one of them.",
+         options.io == Io::gds ? "--io gds" : "--direct on");
+  }
+  const bool has_neighbours = options.share == Share::on || (launcher && launcher->local_size > 1);
+  const bool is_one_rank = options.rank && std::max(options.tp, setup.catalog->saved_tp) > 1;
+  if (options.share == Share::off || setup.catalog->files.empty() || (!has_neighbours && !is_one_rank))
+    return std::nullopt;
+  if (bypasses_cache) return Company::impossible;
+  if (setup.catalog->saved_tp > 1 && options.share != Share::on) return Company::unlikely;
+  return has_neighbours ? Company::certain : Company::likely;
+}
+
 /// Settles which ranks this process loads, and on which devices.
-void place_ranks(LoadSetup& setup) {
+void place_ranks(LoadSetup& setup, const std::optional<Launcher>& launcher) {
   Options& options = setup.options;
-  const auto launcher = find_launcher();
   const unsigned tp = options.tp != 0 ? options.tp : std::max(1U, setup.catalog->saved_tp);
   if (launcher && !options.rank && tp > 1) {
     if (launcher->world_size == tp) {
@@ -70,9 +96,7 @@ void place_ranks(LoadSetup& setup) {
                                        setup.devices.size()));
   }
   if (options.rank || tp == 1 || !named) {
-    // The device follows the local rank: the global one may be beyond this host's devices.
-    const unsigned turn = launcher ? launcher->local_rank : options.rank.value_or(0);
-    setup.devices = {setup.devices[turn % setup.devices.size()]};
+    setup.devices = {setup.devices[turn_of(launcher, options.rank, tp) % setup.devices.size()]};
   }
   if (setup.devices.size() > tp) setup.devices.resize(tp);
 }
@@ -93,7 +117,9 @@ void resolve_fp8(LoadSetup& setup) {
 
 LoadSetup set_up_load(std::shared_ptr<const Catalog> catalog, const Options& options) {
   LoadSetup setup{std::move(catalog), checked(options), Log(options.verbose)};
-  place_ranks(setup);
+  const auto launcher = find_launcher();
+  place_ranks(setup, launcher);
+  setup.company = expected_company(setup, launcher);
   resolve_fp8(setup);
   setup.log.debug("{} has {} in {}", printable(setup.catalog->label),
                   format_count(setup.catalog->tensors.size(), "tensor"),
@@ -119,7 +145,8 @@ Report start_report(const LoadSetup& setup, const Layout& layout) {
                 .direct = setup.options.direct,
                 .unmatched_bytes = layout.unmatched_bytes,
                 .setup_seconds = setup.runtime_seconds,
-                .verify = setup.options.verify};
+                .verify = setup.options.verify,
+                .share = setup.options.share};
   for (const SourceTensor& tensor : catalog.tensors) report.checkpoint_bytes += tensor.bytes;
   for (std::size_t i = 0; i < layout.ranks.size(); ++i) {
     const DeviceInfo& device = setup.devices[device_of_rank(i, setup.devices.size())];

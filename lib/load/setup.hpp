@@ -7,6 +7,7 @@
 #include "checkpoint/catalog.hpp"
 #include "fst/report.hpp"
 #include "fst/system.hpp"
+#include "io/shared_source.hpp"
 #include "plan/layout.hpp"
 #include "sys/log.hpp"
 
@@ -17,6 +18,7 @@ struct LoadSetup {
   Options options;  ///< with a launcher's rank and Fp8::automatic resolved
   Log log;
   std::vector<DeviceInfo> devices;
+  std::optional<Company> company;  ///< absent if this load takes no notice of other processes
   Diagnostics diagnostics;
   double runtime_seconds = 0;  ///< that the GPU runtime took to list its devices
 };

@@ -20,21 +20,21 @@ bool keeps_weights_in_scratch(const Options& options) {
 /// wants many reads in flight: from more threads, where each can have only one.
 unsigned Tuner::default_threads(const FetchTraits& traits) const {
   constexpr unsigned plenty = 16;
-  const unsigned threads = std::min(cpus_, setup_.devices.size() > 1 ? 2 * plenty : plenty);
-  return traits.lands_on_device || (traits.cold && traits.io == Io::pread) ? std::max(threads, plenty)
-                                                                           : threads;
+  const unsigned own_cpus = divide_up(cpus_, traits.processes);
+  const unsigned threads = std::min(own_cpus, setup_.devices.size() > 1 ? 2 * plenty : plenty);
+  if (traits.lands_on_device) return std::max(threads, plenty);
+  if (!traits.cold || (traits.io != Io::pread && !traits.shares)) return threads;
+  // Processes that share their reads fill the disk's queue together, and more threads only wait for each
+  // other.
+  const unsigned own_reads = traits.shares ? divide_up(2 * plenty, traits.processes) : plenty;
+  return std::max(threads, std::min(own_reads, plenty));
 }
 
-/// Beyond those being filled, a few slots keep the bus busy; more would outgrow the L3 cache and be slow to
+/// Beyond those being filled, a few slots keep a bus busy; more would outgrow the L3 cache and be slow to
 /// pin. The host has no bus, but its cold reads start before the last ones are summed.
-unsigned Tuner::spare_slots(const Layout& layout, const Tuning& tuning) const {
+unsigned Tuner::spare_slots(const Tuning& tuning) const {
   if (tuning.settings.path == Path::host) return tuning.traits.cold ? 4 : 0;
-  if (setup_.devices.size() > 1) return 8;
-  // One thread gathers a slice's columns, which keeps the slot longer. A cold load needs the memory for
-  // reads.
-  const bool gathers_columns =
-      layout.takes_slices || (!layout.has_all_ranks() && setup_.catalog->saved_tp == 0);
-  return (gathers_columns && !tuning.traits.cold) || keeps_weights_in_scratch(setup_.options) ? 6 : 4;
+  return keeps_weights_in_scratch(setup_.options) ? 6 : 4;
 }
 
 /// Sizes reads and slots so as to keep up to `in_flight` bytes at a disk, and gives the memory that they
@@ -52,23 +52,31 @@ std::uint64_t Tuner::size_slots(const Layout& layout, std::uint64_t in_flight, T
   settings.depth =
       options.queue_depth != 0 ? options.queue_depth : (traits.cold && traits.queues_reads ? deep : 1);
 
-  // A copy costs about 3 microseconds beyond its bytes, so it takes 8 MiB to reach 98% of PCIe 5.
-  const std::uint64_t window = on_host ? chunk : std::clamp(8 * MiB / shrink, chunk, 16 * chunk);
-  const std::uint64_t filling =
-      divide_up(settings.threads * (traits.lands_on_device ? window : settings.depth * chunk), window);
-  settings.slots = filling + spare_slots(layout, tuning);
+  // A copy costs about 3 microseconds beyond its bytes, so it takes 8 MiB to reach 98% of PCIe 5, and 4 MiB
+  // to reach 96%. Several buses take more than the CPUs can give them, and share the pinned memory.
+  const std::uint64_t devices = setup_.devices.size();
+  const std::uint64_t copy_bytes = devices > 2 ? 4 * MiB : 8 * MiB;
+  const std::uint64_t window = on_host ? chunk : std::clamp(copy_bytes / shrink, chunk, 16 * chunk);
+  limits.gathers = needs_gathering(settings.path, layout, devices);
+  const std::uint64_t being_read =
+      settings.threads * (traits.lands_on_device ? window : settings.depth * chunk);
+  settings.slots = divide_up(being_read, window * (limits.gathers ? devices : 1)) + spare_slots(tuning);
   limits.window_bytes = window;
   limits.scratch_window_bytes = on_host || options.stream ? window : 4 * window;
 
-  // A slot may need as much again for gathering, and when streaming four times as much for widened results.
-  const bool gathers = !on_host && slots_gather(layout, setup_.devices.size());
+  // When streaming, a slot may need four times as much again for widened results.
   const bool widens = options.dtype || options.dequantize;
   const std::uint64_t results = options.stream ? (widens ? 4 : 1) : 0;
   const std::uint64_t slot_bytes = settings.slots * (window + (256 * KiB));
   const std::uint64_t on_device = (slot_bytes * (1 + results)) + (8 * MiB);
-  limits.scratch_slack_bytes = memory_beyond_tensors - std::min(memory_beyond_tensors, on_device);
+  // Left at 0 where it is of no use, so that the plan's schedule serves however many threads the run gets.
+  if (options.dequantize || options.quantize)
+    limits.scratch_slack_bytes = memory_beyond_tensors - std::min(memory_beyond_tensors, on_device);
   const std::uint64_t for_ring = keeps_weights_in_scratch(options) ? least_scratch_slack(limits) : 0;
-  return on_device + std::max(gathers ? slot_bytes : 0, for_ring);
+  const std::uint64_t downloads = options.stream && !options.save.empty() ? results : 0;
+  const std::uint64_t pinned = settings.path == Path::bus ? devices * slot_bytes * (1 + downloads) : 0;
+  const std::uint64_t read_buffers = limits.gathers ? being_read + (settings.threads * chunk) : 0;
+  return std::max(on_device + for_ring, pinned + read_buffers);
 }
 
 Tuning Tuner::tune(const Layout& layout, const FetchTraits& traits) const {
@@ -91,20 +99,23 @@ std::string Tuner::explain(const Tuning& tuning) const {
   const auto because = [](bool asked, const std::string& otherwise) {
     return asked ? "as asked" : "for " + otherwise;
   };
+  const unsigned processes = tuning.traits.processes;
+  const std::string among = processes > 1 ? fmt::format(" among {} processes", processes) : "";
   return fmt::format(
       "the files {}, so {} is the source: {} ({}), reads of {} ({}), {} in flight for each thread ({}), "
       "and up to {} of {}",
       options.direct == Direct::on ? "are read directly" : (tuning.traits.cold ? "look cold" : "look cached"),
       limit, format_count(settings.threads, "thread"),
-      because(options.threads != 0, format_count(cpus_, "usable CPU")), format_bytes(settings.chunk_bytes),
-      because(options.chunk_size != 0, std::string(limit)), settings.depth,
-      because(options.queue_depth != 0, std::string(limit)), format_count(settings.slots, "slot"),
-      format_bytes(tuning.limits.window_bytes));
+      because(options.threads != 0, format_count(cpus_, "usable CPU") + among),
+      format_bytes(settings.chunk_bytes), because(options.chunk_size != 0, std::string(limit)),
+      settings.depth, because(options.queue_depth != 0, std::string(limit)),
+      format_count(settings.slots, "slot"), format_bytes(tuning.limits.window_bytes));
 }
 
 void describe_run(const Tuning& tuning, const RunSizes& sizes, Report& report) {
   report.io = tuning.traits.io;
   report.gds_native = tuning.traits.gds_native;
+  report.processes = std::max(report.processes, tuning.traits.processes);
   report.chunk_size = std::max(report.chunk_size, tuning.settings.chunk_bytes);
   report.threads = std::max(report.threads, sizes.threads);
   report.queue_depth = std::max(report.queue_depth, sizes.depth);

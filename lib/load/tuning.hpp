@@ -26,7 +26,7 @@ class Tuner {
 
  private:
   [[nodiscard]] unsigned default_threads(const FetchTraits& traits) const;
-  [[nodiscard]] unsigned spare_slots(const Layout& layout, const Tuning& tuning) const;
+  [[nodiscard]] unsigned spare_slots(const Tuning& tuning) const;
   std::uint64_t size_slots(const Layout& layout, std::uint64_t in_flight, Tuning& tuning) const;
 
   const LoadSetup& setup_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "pipeline/gathering.hpp"
 #include "sys/assert.hpp"
 
 namespace fst {
@@ -35,29 +36,52 @@ bool may_skip_bytes(const Run& run, const Window& window) {
          });
 }
 
+/// Points each op at where its bytes will be within the device's reach.
+void bind_sources(const Run& run, const OpenWindow& open, Portion& portion) {
+  const Window& window = run.schedule.windows[open.index];
+  const unsigned device = portion.slot->device;
+  if (run.gathers() && !window.from_scratch) return plan_gathering(run, portion);
+  const std::byte* first_byte = window.from_scratch ? nullptr : read_address(run, open, device, window.begin);
+  if (run.settings.path == Path::bus && !window.from_scratch) {
+    portion.upload = {first_byte, window.bytes()};
+    first_byte = run.staging(device, portion.slot->index);
+  }
+  for (Piece& piece : portion.pieces) {
+    piece.op.src = window.from_scratch ? run.scratch(device) + piece.in_scratch
+                                       : first_byte + (piece.source.offset - window.begin);
+    piece.op.src += piece.lead;
+    piece.op.src_pitch = piece.source.pitch;
+  }
+}
+
 }  // namespace
 
-void cut_once(const Run& run, const Ledger& ledger, Slot& slot) {
-  const std::lock_guard lock(slot.cutting);
-  if (slot.is_cut) return;
-  const Window& window = run.schedule.windows[slot.window];
-  cut_pieces(run.catalog, run.layout, run.schedule, window, slot.pieces);
-  slot.copies.clear();
-  slot.wanted.clear();
-  slot.reads_whole = !may_skip_bytes(run, window);
-  for (Piece& piece : slot.pieces) {
+void cut_once(const Run& run, const Ledger& ledger, OpenWindow& open) {
+  const std::lock_guard lock(open.cutting);
+  if (open.is_cut) return;
+  const Window& window = run.schedule.windows[open.index];
+  cut_pieces(run.catalog, run.layout, run.schedule, window, open.pieces);
+  open.copies.clear();
+  open.wanted.clear();
+  open.reads_whole = !may_skip_bytes(run, window);
+  for (Piece& piece : open.pieces) {
+    FST_ASSERT(window.concerns(piece.device));
     FST_ASSERT(piece.source.bytes() == 0 ||
                (piece.source.offset >= window.begin && piece.source.end() <= window.end));
     aim(run, ledger, piece);
-    if (run.is_copied(piece.output)) slot.copies.push_back(&piece);
-    slot.wanted.push_back(piece.source);
+    if (run.is_copied(piece.output)) open.copies.push_back(&piece);
+    open.wanted.push_back(piece.source);
   }
-  if (run.devices.size() > 1) std::ranges::sort(slot.copies, {}, &Piece::source);
-  const bool fills_window = !slot.pieces.empty() && slot.pieces.front().source.offset == window.begin &&
-                            slot.pieces.back().source.end() == window.end;
-  const bool in_place = run.settings.path == Path::host && fills_window && is_one_run(run, slot.pieces);
-  slot.final_place = in_place ? slot.pieces.front().op.dst : nullptr;
-  slot.is_cut = true;
+  for (Portion& portion : open.portions) {
+    portion.pieces = std::ranges::equal_range(open.pieces, portion.slot->device, {}, &Piece::device);
+    bind_sources(run, open, portion);
+  }
+  if (run.devices.size() > 1) std::ranges::sort(open.copies, {}, &Piece::source);
+  const bool fills_window = !open.pieces.empty() && open.pieces.front().source.offset == window.begin &&
+                            open.pieces.back().source.end() == window.end;
+  const bool in_place = run.settings.path == Path::host && fills_window && is_one_run(run, open.pieces);
+  open.final_place = in_place ? open.pieces.front().op.dst : nullptr;
+  open.is_cut = true;
 }
 
 bool is_one_run(const Run& run, std::span<const Piece> pieces) {
@@ -68,11 +92,10 @@ bool is_one_run(const Run& run, std::span<const Piece> pieces) {
   };
   std::uint64_t bytes = 0;
   for (const Piece& piece : pieces) {
-    const bool dense = piece.op.rows == 1 || piece.op.dst_pitch == piece.op.cols;
-    if (!run.is_copied(piece.output) || !piece.source.contiguous() || !dense) return false;
-    if (piece.source.offset != first.source.offset + bytes || buffer_of(piece) != buffer_of(first))
-      return false;
-    if (piece.op.dst != first.op.dst + bytes) return false;
+    const Op& op = piece.op;
+    const bool dense = op.rows == 1 || (op.src_pitch == op.cols && op.dst_pitch == op.cols);
+    if (!run.is_copied(piece.output) || !dense || buffer_of(piece) != buffer_of(first)) return false;
+    if (op.src != first.op.src + bytes || op.dst != first.op.dst + bytes) return false;
     bytes += piece.source.bytes();
   }
   return true;

@@ -124,14 +124,14 @@ bool Ledger::inspects_pieces() const {
 
 /// Without gathering a window is uploaded whole, so the threads that read it can share the work of its sum.
 bool Ledger::sums_whole(const Window& window) const {
-  return window.converts && run_.settings.path == Path::bus && run_.sizes.gather_bytes == 0;
+  return window.converts && run_.settings.path == Path::bus && !run_.gathers();
 }
 
-void Ledger::enter_read(const Slot& slot, Range chunk, const std::byte* data) {
+void Ledger::enter_read(const OpenWindow& open, Range chunk, const std::byte* data) {
   if (!run_.settings.checksums || run_.settings.path == Path::direct) return;
-  const Window& window = run_.schedule.windows[slot.window];
-  if (sums_whole(window)) read_by_window_[slot.window] ^= term_of(window.range(), chunk, data);
-  sum_copies(slot, chunk, data);
+  const Window& window = run_.schedule.windows[open.index];
+  if (sums_whole(window)) read_by_window_[open.index] ^= term_of(window.range(), chunk, data);
+  sum_copies(open, chunk, data);
   for (const std::uint32_t index : run_.schedule.sources_of(window)) {
     const auto stored = stored_.find(index);
     if (stored == stored_.end() || stored->second.whole_copy) continue;
@@ -140,11 +140,12 @@ void Ledger::enter_read(const Slot& slot, Range chunk, const std::byte* data) {
   }
 }
 
-void Ledger::sum_copies(const Slot& slot, Range chunk, const std::byte* data) {
+void Ledger::sum_copies(const OpenWindow& open, Range chunk, const std::byte* data) {
   const Piece* previous = nullptr;
   std::array<std::uint32_t, 3> terms{};  // clip() gives up to three parts of a piece
-  for (const Piece* piece : slot.copies) {
+  for (const Piece* piece : open.copies) {
     if (piece->source.offset >= chunk.end) break;
+    if (piece->source.end() <= chunk.begin) continue;
     // Ranks that share bytes share their CRC.
     const bool repeats = previous != nullptr && previous->source == piece->source &&
                          previous->target.pitch == piece->target.pitch;
@@ -160,34 +161,36 @@ void Ledger::sum_copies(const Slot& slot, Range chunk, const std::byte* data) {
       const std::uint32_t term = crc_shift(crc_powers(), terms.at(part++), bytes_after);
       read_by_output_[output] ^= term;
       // Such bytes are the output already, and a second sum would only cost time.
-      if (run_.settings.path == Path::host && stays_where_read(run_, slot, *piece))
+      if (run_.settings.path == Path::host && stays_where_read(run_, open, *piece))
         std::atomic_ref(tally_of(output)->crc) ^= term;
     });
   }
 }
 
-void Ledger::enter_upload(const Slot& slot, unsigned device, std::span<const std::byte> host,
-                          const std::byte* staged) {
+void Ledger::enter_upload(const OpenWindow& open, const Portion& portion) {
   // A converted output's CRC says nothing of what was read, so those bytes are checked as they arrive.
-  const Window& window = run_.schedule.windows[slot.window];
+  const Window& window = run_.schedule.windows[open.index];
   if (!run_.settings.checksums || !window.converts) return;
-  slot.queues[device]->checksum(
-      std::array{Region{.data = staged, .row_bytes = host.size(), .sum = arrivals_on(device) + slot.window}});
-  sent(slot.window, device) = sums_whole(window) ? read_by_window_[slot.window].load() : crc_extend(0, host);
+  const Slot& slot = *portion.slot;
+  slot.queue->checksum(std::array{Region{.data = run_.staging(slot.device, slot.index),
+                                         .row_bytes = portion.upload.size(),
+                                         .sum = arrivals_on(slot.device) + open.index}});
+  sent(open.index, slot.device) =
+      sums_whole(window) ? read_by_window_[open.index].load() : crc_extend(0, portion.upload);
 }
 
-void Ledger::enter_ops(const Slot& slot, std::span<const Piece> pieces) {
+void Ledger::enter_ops(const OpenWindow& open, std::span<const Piece> pieces, Queue& queue) {
   const bool on_host = run_.settings.path == Path::host;
   Inspection inspection(*this);
   for (const Piece& piece : pieces) {
-    const bool summed_as_read = on_host && stays_where_read(run_, slot, piece);
+    const bool summed_as_read = on_host && stays_where_read(run_, open, piece);
     if (summed_as_read || (on_host && !run_.is_copied(piece.output))) had_one_copy_ = true;
     inspection.add_count_of_input(piece.op);
     if (!piece.output || !inspects_pieces()) continue;
     if (!summed_as_read) inspection.add_sum(*piece.output, piece.target, piece.op.dst, piece.op.dst_pitch);
     inspection.add_count(*piece.output, piece.target, piece.op.dst, piece.op.dst_pitch);
   }
-  inspection.submit(*slot.queues[pieces.front().device]);
+  inspection.submit(queue);
 }
 
 void Ledger::enter_complete(std::uint32_t windows, std::span<Queue* const> queues) {

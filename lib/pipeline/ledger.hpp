@@ -14,8 +14,8 @@
 #include <span>
 #include <vector>
 
+#include "pipeline/open_window.hpp"
 #include "pipeline/run.hpp"
-#include "pipeline/slot.hpp"
 
 namespace fst {
 
@@ -43,17 +43,17 @@ class Ledger {
   /// Where an output's ops count overflows and the like.
   [[nodiscard]] Tally* tally_of(std::uint32_t output) const;
 
-  // Workers call these three, at once for different chunks and slots.
+  // Workers call these three, at once for different chunks and windows.
 
-  /// A chunk of the slot's window is at `data`, and still in this thread's cache. Owns nothing meanwhile.
-  void enter_read(const Slot& slot, Range chunk, const std::byte* data);
+  /// A chunk of the window is at `data`, as the file has it, and still in this thread's cache. Owns nothing
+  /// meanwhile.
+  void enter_read(const OpenWindow& open, Range chunk, const std::byte* data);
 
-  /// The upload of `host` to `staged` has been queued.
-  void enter_upload(const Slot& slot, unsigned device, std::span<const std::byte> host,
-                    const std::byte* staged);
+  /// The portion's upload has been queued.
+  void enter_upload(const OpenWindow& open, const Portion& portion);
 
-  /// The ops of these pieces, which are of one device, have been queued.
-  void enter_ops(const Slot& slot, std::span<const Piece> pieces);
+  /// The ops of these pieces have been put on `queue`.
+  void enter_ops(const OpenWindow& open, std::span<const Piece> pieces, Queue& queue);
 
   // The run's own thread calls these two, with a queue of its own for each device.
 
@@ -79,7 +79,7 @@ class Ledger {
   [[nodiscard]] bool sums_whole(const Window& window) const;
   [[nodiscard]] std::uint32_t* arrivals_on(unsigned device) const;
   [[nodiscard]] std::atomic<std::uint32_t>& sent(std::uint32_t window, unsigned device);
-  void sum_copies(const Slot& slot, Range chunk, const std::byte* data);
+  void sum_copies(const OpenWindow& open, Range chunk, const std::byte* data);
   void compare();
 
   const Run& run_;

@@ -44,36 +44,48 @@ void clear(const Run& run, Gaps gaps, std::span<Queue* const> queues) {
 
 }  // namespace
 
-RunSizes::RunSizes(const Layout& layout, const Schedule& schedule, const PipelineSettings& settings,
-                   DestinationTraits destination)
+RunSizes::RunSizes(const Schedule& schedule, const PipelineSettings& settings, DestinationTraits destination)
     : slots(std::min<std::size_t>(settings.slots, schedule.windows.size())),
+      devices(schedule.device_count()),
       // Only a bus needs windows larger than a read. On the host, one read may then land in the outputs
       // themselves.
-      chunk_bytes(settings.path == Path::bus ? settings.chunk_bytes : schedule.largest_read),
-      window_bytes(settings.path == Path::direct ? 0 : schedule.largest_read),
-      gather_bytes(settings.path == Path::bus && slots_gather(layout, schedule.device_count()) ? window_bytes
-                                                                                               : 0),
-      staging_bytes(settings.path == Path::host ? 0 : schedule.largest_read),
+      chunk_bytes(
+          std::min(settings.path == Path::bus ? settings.chunk_bytes : UINT64_MAX, schedule.largest_read)),
       result_bytes(destination.keeps_outputs ? 0 : round_up(schedule.largest_piece, read_alignment)),
       ledger_bytes(Ledger::device_bytes(schedule)),
       scratch_bytes(schedule.scratch_bytes) {
+  const bool gathers = schedule.limits.gathers;
+  const std::uint64_t slot_bytes =
+      gathers ? round_up(schedule.largest_gathered, read_alignment) : schedule.largest_read;
+  if (settings.path != Path::direct) window_bytes = slot_bytes;
+  if (settings.path != Path::host) staging_bytes = slot_bytes;
   if (settings.path != Path::host && destination.has_sink) download_bytes = result_bytes;
-  const std::uint64_t reads = slots == 0 ? 0 : slots * divide_up(schedule.largest_read, chunk_bytes);
+  const std::uint64_t bytes_at_once = gathers ? schedule.bytes_to_read : slots * slot_bytes;
+  const std::uint64_t reads =
+      slots == 0 ? 0 : std::max<std::uint64_t>(slots, divide_up(bytes_at_once, chunk_bytes));
   threads = std::min<std::uint64_t>(settings.threads, reads);
   depth = std::min<std::uint64_t>(settings.depth, reads);
+  // A thread sums one chunk while its next ones are in flight.
+  if (gathers) read_buffer_bytes = (depth + 1) * chunk_bytes;
 }
 
 Pipeline::Pipeline(const Catalog& catalog, Fetcher& fetcher, Devices devices)
-    : catalog_(catalog), fetcher_(fetcher), devices_(std::move(devices)), workspaces_(devices_.size()) {
+    : catalog_(catalog),
+      fetcher_(fetcher),
+      devices_(std::move(devices)),
+      workspaces_(devices_.size()),
+      slots_(devices_.size()) {
   for (std::size_t i = 0; i < devices_.size(); ++i)
     workspaces_[i].near_cpus = cpus_near(devices_[i]->info().pci_address);
 }
 
 void Pipeline::check_fit(const RunSizes& sizes, const Destination& destination) const {
   std::uint64_t host_bytes = 0;
-  for (std::size_t i = 0; i < sizes.slots; ++i) {
-    if (i >= slots_.size() || slots_[i].memory_bytes < sizes.slot_host_bytes())
-      host_bytes += sizes.slot_host_bytes();
+  for (const std::deque<Slot>& slots : slots_) {
+    for (std::size_t i = 0; i < sizes.slots; ++i) {
+      if (i >= slots.size() || slots[i].memory_bytes < sizes.slot_host_bytes())
+        host_bytes += sizes.slot_host_bytes();
+    }
   }
   for (const auto& device : devices_) {
     std::uint64_t needed = device->is_host() ? host_bytes : 0;
@@ -95,31 +107,42 @@ void Pipeline::check_fit(const RunSizes& sizes, const Destination& destination) 
 }
 
 void Pipeline::equip(const RunSizes& sizes) {
-  for (unsigned index = slots_.size(); index < sizes.slots; ++index) slots_.emplace_back().index = index;
-  for (Slot& slot : slots_) {
-    if (slot.index < sizes.slots && slot.memory_bytes < sizes.slot_host_bytes()) {
-      slot.pinned.reset();
-      slot.memory = map_host_memory(sizes.slot_host_bytes());
-      slot.memory_bytes = sizes.slot_host_bytes();
-    }
-    slot.registrations.clear();
-    while (slot.queues.size() < devices_.size())
-      slot.queues.push_back(devices_[slot.queues.size()]->make_queue());
+  if (const std::uint64_t bytes = sizes.threads * sizes.read_buffer_bytes; bytes > read_buffers_bytes_) {
+    read_buffers_ = map_host_memory(bytes);
+    read_buffers_bytes_ = bytes;
   }
-  for (std::size_t device = 0; device < devices_.size(); ++device) {
-    Workspace& workspace = workspaces_[device];
-    if (!workspace.queue) workspace.queue = devices_[device]->make_queue();
-    if (workspace.memory && workspace.bytes >= sizes.device_bytes()) continue;
-    workspace.memory.reset();
-    workspace.bytes = sizes.device_bytes();
-    workspace.memory = devices_[device]->allocate(workspace.bytes);
+  parallel_for(devices_.size(), devices_.size(),
+               [&](std::size_t device, const std::stop_token&) { equip_device(device, sizes); });
+}
+
+void Pipeline::equip_device(unsigned device, const RunSizes& sizes) {
+  Workspace& workspace = workspaces_[device];
+  // Memory lands on the NUMA node of the thread that touches it first. With several devices any worker may
+  // be that thread, so this one, which is then the device's own, goes there and does it.
+  const bool places_slots = devices_.size() > 1 && !workspace.near_cpus.empty();
+  if (places_slots) run_on(workspace.near_cpus);
+  std::deque<Slot>& slots = slots_[device];
+  for (unsigned index = slots.size(); index < sizes.slots; ++index) slots.push_back({device, index});
+  for (Slot& slot : slots) {
+    slot.registration.reset();
+    if (slot.index >= sizes.slots || slot.memory_bytes >= sizes.slot_host_bytes()) continue;
+    slot.pinned.reset();
+    slot.memory = map_host_memory(sizes.slot_host_bytes());
+    slot.memory_bytes = sizes.slot_host_bytes();
+    if (places_slots) touch_pages({slot.memory.get(), slot.memory_bytes});
   }
+  if (!workspace.queue) workspace.queue = devices_[device]->make_queue();
+  if (workspace.memory && workspace.bytes >= sizes.device_bytes()) return;
+  workspace.memory.reset();
+  workspace.bytes = sizes.device_bytes();
+  workspace.memory = devices_[device]->allocate(workspace.bytes);
 }
 
 RunResult Pipeline::run(const Layout& layout, const Schedule& schedule, const PipelineSettings& settings,
                         Destination& destination, const OnProgress& on_progress) {
   FST_ASSERT(schedule.device_count() == devices_.size() && settings.chunk_bytes % read_alignment == 0);
-  const RunSizes sizes(layout, schedule, settings, destination.traits());
+  FST_ASSERT(schedule.limits.gathers == needs_gathering(settings.path, layout, devices_.size()));
+  const RunSizes sizes(schedule, settings, destination.traits());
   check_fit(sizes, destination);
   equip(sizes);
   // Asking again and again, and not blocking, keeps the load cancellable behind a stream that is stuck.
@@ -130,16 +153,17 @@ RunResult Pipeline::run(const Layout& layout, const Schedule& schedule, const Pi
   const Gaps gaps = destination.prepare(devices_);
   Run run{catalog_, layout, schedule, settings, sizes, devices_, fetcher_, destination};
   for (const Workspace& workspace : workspaces_) run.workspaces.push_back(workspace.memory.get());
+  run.read_buffers = read_buffers_.get();
   for (unsigned slot = 0; slot < sizes.slots && settings.path == Path::direct; ++slot) {
     for (unsigned device = 0; device < devices_.size(); ++device)
-      slots_[slot].registrations.push_back(
-          fetcher_.register_buffer(device, {run.staging(device, slot), sizes.staging_bytes}));
+      slots_[device][slot].registration =
+          fetcher_.register_buffer(device, {run.staging(device, slot), sizes.staging_bytes});
   }
   try {
     return execute(run, gaps, on_progress);
   } catch (...) {
     // Destroying a queue waits for its work, which must end before anybody frees the outputs.
-    slots_.clear();
+    for (std::deque<Slot>& slots : slots_) slots.clear();
     for (Workspace& workspace : workspaces_) workspace.queue.reset();
     throw;
   }
@@ -161,18 +185,19 @@ RunResult Pipeline::execute(const Run& run, Gaps gaps, const OnProgress& on_prog
   parallel_for(
       run.sizes.threads, run.sizes.threads,
       [&](std::size_t i, const std::stop_token& stop) {
-        // Workers touch the slots first, which so land on their node. A node with too few of this process's
-        // CPUs would cost more than remote memory does.
+        // Workers touch a lone device's slots first, which so land on their node. A node with too few of this
+        // process's CPUs would cost more than remote memory does.
         const std::vector<unsigned>& cpus = workspaces_[i % workspaces_.size()].near_cpus;
         if (2 * cpus.size() * workspaces_.size() >= run.sizes.threads) run_on(cpus);
-        bytes_uploaded += run_worker(run, pool, ledger, stop);
+        bytes_uploaded += run_worker(run, pool, ledger, i, stop);
       },
       [&] {
         ledger.enter_complete(pool.windows_complete(), queues);
         report_progress(pool.bytes_done());
       });
   FST_ASSERT(pool.windows_complete() == schedule.windows.size());
-  RunResult result{ledger.close(queues), std::vector<double>(run.layout.ranks.size()), bytes_uploaded};
+  RunResult result{run.sizes, ledger.close(queues), std::vector<double>(run.layout.ranks.size()),
+                   bytes_uploaded};
   fetcher_.check_unchanged();
   report_progress(schedule.bytes_to_read);
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <memory>
 #include <vector>
 
@@ -14,6 +13,7 @@
 namespace fst {
 
 struct RunResult {
+  RunSizes sizes;
   Audit audit;
   std::vector<double> seconds_by_rank;
   std::uint64_t bytes_uploaded = 0;
@@ -40,13 +40,16 @@ class Pipeline {
 
   void check_fit(const RunSizes& sizes, const Destination& destination) const;
   void equip(const RunSizes& sizes);
+  void equip_device(unsigned device, const RunSizes& sizes);
   RunResult execute(const Run& run, Gaps gaps, const OnProgress& on_progress);
 
   const Catalog& catalog_;
   Fetcher& fetcher_;
   Devices devices_;
   std::vector<Workspace> workspaces_;  ///< by device
-  std::deque<Slot> slots_;
+  std::shared_ptr<std::byte> read_buffers_;
+  std::uint64_t read_buffers_bytes_ = 0;
+  SlotsByDevice slots_;
 };
 
 }  // namespace fst

@@ -22,35 +22,37 @@ enum class Path : std::uint8_t {
 struct PipelineSettings {
   Path path = Path::host;
   unsigned threads = 1;
-  unsigned depth = 1;  ///< reads in flight for each thread
-  unsigned slots = 1;
+  unsigned depth = 1;               ///< reads in flight for each thread
+  unsigned slots = 1;               ///< for each device
   std::uint64_t chunk_bytes = MiB;  ///< of one read
   bool checksums = true;
   bool check_finite = false;
 };
 
-/// Whether a GPU keeps only some of a window's bytes, which are then gathered before they cross the bus.
-inline bool slots_gather(const Layout& layout, std::size_t devices) {
-  return devices > 1 || layout.skips_bytes();
+/// Whether a GPU keeps only some of the bytes, which are then gathered before they cross the bus.
+inline bool needs_gathering(Path path, const Layout& layout, std::size_t devices) {
+  return path == Path::bus && (devices > 1 || layout.skips_bytes());
 }
 
 /// The threads and the memory that a run takes beyond its outputs.
 struct RunSizes {
-  RunSizes(const Layout& layout, const Schedule& schedule, const PipelineSettings& settings,
-           DestinationTraits destination);
+  RunSizes(const Schedule& schedule, const PipelineSettings& settings, DestinationTraits destination);
 
   // These three are no larger than the work needs.
   unsigned threads = 0;
   unsigned depth = 0;
-  unsigned slots = 0;
+  unsigned slots = 0;  ///< for each device
+  unsigned devices = 0;
   std::uint64_t chunk_bytes = 0;
+
+  /// Each thread's, on the host. Bytes that are to be gathered are read there, unless they are mapped.
+  std::uint64_t read_buffer_bytes = 0;
 
   // Each slot's, on the host, in this order.
   std::uint64_t window_bytes = 0;
-  std::uint64_t gather_bytes = 0;
   std::uint64_t download_bytes = 0;  ///< for handing a GPU's results to a sink
 
-  // Each slot's, on each device, in this order.
+  // Each slot's, on its device, in this order.
   std::uint64_t staging_bytes = 0;
   std::uint64_t result_bytes = 0;  ///< for outputs that are not kept
 
@@ -58,9 +60,11 @@ struct RunSizes {
   std::uint64_t ledger_bytes = 0;
   std::uint64_t scratch_bytes = 0;
 
-  [[nodiscard]] std::uint64_t slot_host_bytes() const { return window_bytes + gather_bytes + download_bytes; }
+  [[nodiscard]] std::uint64_t slot_host_bytes() const { return window_bytes + download_bytes; }
   [[nodiscard]] std::uint64_t slot_device_bytes() const { return staging_bytes + result_bytes; }
-  [[nodiscard]] std::uint64_t host_bytes() const { return slots * slot_host_bytes(); }
+  [[nodiscard]] std::uint64_t host_bytes() const {
+    return (slot_host_bytes() * slots * devices) + (threads * read_buffer_bytes);
+  }
   /// Rounded up, so that a later run with a few more tensors can reuse the allocation.
   [[nodiscard]] std::uint64_t device_bytes() const {
     return round_up((slots * slot_device_bytes()) + ledger_bytes + scratch_bytes, MiB);
@@ -77,6 +81,9 @@ struct Run {
   Fetcher& fetcher;
   const Destination& destination;
   std::vector<std::byte*> workspaces;  ///< by device, each of RunSizes::device_bytes
+  std::byte* read_buffers = nullptr;   ///< RunSizes::read_buffer_bytes for each thread
+
+  [[nodiscard]] bool gathers() const { return schedule.limits.gathers; }
 
   [[nodiscard]] std::byte* staging(unsigned device, unsigned slot) const {
     return workspaces[device] + (slot * sizes.slot_device_bytes());

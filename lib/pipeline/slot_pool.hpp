@@ -1,5 +1,5 @@
-// Hands out a run's work. Threads fill a slot together, a chunk each, so that a chunk stays in its thread's
-// cache for the CRC while the copy that follows is large enough to fill the bus.
+// Hands out a run's work. Threads fill a window's slots together, a chunk each, so that a chunk stays in its
+// thread's cache for the CRC while the copy that follows is large enough to fill the bus.
 #pragma once
 
 #include <atomic>
@@ -10,6 +10,7 @@
 #include <stop_token>
 #include <vector>
 
+#include "pipeline/open_window.hpp"
 #include "pipeline/run.hpp"
 #include "pipeline/slot.hpp"
 #include "sys/stopwatch.hpp"
@@ -20,14 +21,14 @@ struct Task {
   enum class Kind : std::uint8_t { none, read, deliver, retire };
 
   Kind kind = Kind::none;
-  Slot* slot = nullptr;
+  OpenWindow* window = nullptr;
   Range range;          ///< of the file, for a read
   unsigned device = 0;  ///< for a read on Path::direct
 };
 
 class SlotPool {
  public:
-  SlotPool(const Run& run, std::deque<Slot>& slots);
+  SlotPool(const Run& run, SlotsByDevice& slots);
 
   /// The most urgent task. With `may_wait`, none means that this thread is no longer needed.
   Task next(bool may_read, bool may_wait, const std::stop_token& stop);
@@ -45,19 +46,23 @@ class SlotPool {
   Task find_task(bool may_read);
   Task take_read();
   [[nodiscard]] bool is_winding_down() const;
+  [[nodiscard]] bool can_start_window() const;
   void start_window();
-  void retire(Slot& slot);
+  void retire(OpenWindow& open);
 
   const Run& run_;
   Stopwatch clock_;
 
   std::mutex mutex_;
   std::condition_variable_any changed_;
-  std::vector<Slot*> free_;
-  std::vector<Slot*> parked_;
-  std::deque<Slot*> copying_;
-  Slot* filling_ = nullptr;  ///< has reads that no thread has taken
-  std::uint64_t reads_taken_ = 0;
+  std::vector<std::vector<Slot*>> free_slots_;  ///< by device
+  std::deque<OpenWindow> windows_;
+  std::vector<OpenWindow*> unused_;
+  std::vector<OpenWindow*> parked_;
+  std::deque<OpenWindow*> copying_;
+  OpenWindow* filling_ = nullptr;   ///< has reads that no thread has taken
+  std::span<const Range> untaken_;  ///< its stretches that have some
+  std::uint64_t reads_taken_ = 0;   ///< of the first of those
   bool retiring_ = false;
   std::uint32_t next_window_ = 0;
   std::vector<bool> done_;

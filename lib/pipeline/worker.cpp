@@ -5,6 +5,7 @@
 
 #include "pipeline/cutting.hpp"
 #include "pipeline/delivery.hpp"
+#include "pipeline/gathering.hpp"
 #include "sys/assert.hpp"
 
 namespace fst {
@@ -12,15 +13,17 @@ namespace {
 
 class Worker {
  public:
-  Worker(const Run& run, SlotPool& pool, Ledger& ledger)
+  Worker(const Run& run, SlotPool& pool, Ledger& ledger, unsigned thread)
       : run_(run),
         pool_(pool),
         ledger_(ledger),
+        read_buffers_(run.read_buffers + (thread * run.sizes.read_buffer_bytes)),
         chunks_(run.sizes.depth + 1),
         reader_(run.fetcher.make_reader({.threads = run.settings.threads,
                                          .depth = run.sizes.depth,
                                          .feeds_a_bus = run.settings.path == Path::bus,
-                                         .skips_bytes = run.layout.skips_bytes()})) {}
+                                         .skips_bytes = run.layout.skips_bytes(),
+                                         .only_looks = run.gathers()})) {}
 
   std::uint64_t work(const std::stop_token& stop) {
     while (!stop.stop_requested()) {
@@ -33,8 +36,7 @@ class Worker {
       } else if (task.kind == Task::Kind::deliver) {
         deliver_window(task);
       } else if (task.kind == Task::Kind::retire) {
-        for (const auto& queue : task.slot->queues) queue->finish();
-        pool_.finish(task);
+        retire(task);
       } else if (arrived_ != nullptr) {
         close(*std::exchange(arrived_, nullptr));
       } else if (in_flight_ > 0) {
@@ -53,21 +55,25 @@ class Worker {
   };
 
   void read(const Task& task) {
-    Slot& slot = *task.slot;
-    cut_once(run_, ledger_, slot);
-    std::span<const Extent> wanted = slot.wanted;
+    OpenWindow& open = *task.window;
+    cut_once(run_, ledger_, open);
+    std::span<const Extent> wanted = open.wanted;
     if (run_.settings.path == Path::direct) {
-      const auto own = std::ranges::equal_range(slot.pieces, task.device, {}, &Piece::device);
+      const std::span<const Piece> own = open.portions[task.device].pieces;
       if (own.empty()) return pool_.finish(task);
-      wanted = wanted.subspan(own.begin() - slot.pieces.begin(), own.size());
+      wanted = wanted.subspan(own.data() - open.pieces.data(), own.size());
     }
     const auto chunk =
         std::ranges::find(chunks_, Task::Kind::none, [](const Chunk& each) { return each.task.kind; });
     FST_ASSERT(chunk != chunks_.end());
-    const Window& window = run_.schedule.windows[slot.window];
-    FST_ASSERT(slot.final_place == nullptr || task.range.size() == window.bytes());
-    *chunk = {{window.file, task.range, slot.reads_whole ? std::nullopt : std::optional(wanted),
-               read_address(run_, slot, task.device, task.range.begin), slot.final_place, task.device},
+    const Window& window = run_.schedule.windows[open.index];
+    FST_ASSERT(open.final_place == nullptr || task.range.size() == window.bytes());
+    std::byte* buffer = run_.gathers()
+                            ? read_buffers_ + ((chunk - chunks_.begin()) * run_.sizes.chunk_bytes) +
+                                  (task.range.begin % read_alignment)
+                            : read_address(run_, open, task.device, task.range.begin);
+    *chunk = {{window.file, task.range, open.reads_whole ? std::nullopt : std::optional(wanted), buffer,
+               open.final_place, task.device},
               task};
     if (reader_->submit(*chunk)) {
       ++in_flight_;
@@ -77,25 +83,36 @@ class Worker {
   }
 
   void close(Chunk& chunk) {
-    Slot& slot = *chunk.task.slot;
-    if (chunk.landed == chunk.final_place) slot.read_in_place = true;
-    reader_->show(chunk,
-                  [&](const std::byte* data) { ledger_.enter_read(*chunk.task.slot, chunk.range, data); });
+    OpenWindow& open = *chunk.task.window;
+    if (chunk.landed == chunk.final_place) open.read_in_place = true;
+    reader_->show(chunk, [&](const std::byte* data) {
+      // The sum is of the file's bytes and not of the gathered ones, so that it checks the gathering too.
+      gather(open, chunk.range, data);
+      ledger_.enter_read(open, chunk.range, data);
+    });
     pool_.finish(std::exchange(chunk.task, {}));
   }
 
   void deliver_window(const Task& task) {
-    const Window& window = run_.schedule.windows[task.slot->window];
-    cut_once(run_, ledger_, *task.slot);
-    bytes_sent_ += deliver(run_, ledger_, *task.slot);
+    const Window& window = run_.schedule.windows[task.window->index];
+    cut_once(run_, ledger_, *task.window);
+    bytes_sent_ += deliver(run_, ledger_, *task.window);
     pool_.finish(task);
-    // Last, since unmapping interrupts every other thread, and the slot needn't wait for that.
+    // Last, since unmapping interrupts every other thread, and the slots needn't wait for that.
     if (!window.from_scratch) run_.fetcher.release(window.file, window.range());
+  }
+
+  void retire(const Task& task) {
+    for (const Portion& portion : task.window->portions) {
+      if (!portion.pieces.empty()) portion.slot->queue->finish();
+    }
+    pool_.finish(task);
   }
 
   const Run& run_;
   SlotPool& pool_;
   Ledger& ledger_;
+  std::byte* read_buffers_;  ///< one for each of the chunks
   std::vector<Chunk> chunks_;
   unsigned in_flight_ = 0;
   Chunk* arrived_ = nullptr;  ///< read, but not yet summed
@@ -105,8 +122,9 @@ class Worker {
 
 }  // namespace
 
-std::uint64_t run_worker(const Run& run, SlotPool& pool, Ledger& ledger, const std::stop_token& stop) {
-  return Worker(run, pool, ledger).work(stop);
+std::uint64_t run_worker(const Run& run, SlotPool& pool, Ledger& ledger, unsigned thread,
+                         const std::stop_token& stop) {
+  return Worker(run, pool, ledger, thread).work(stop);
 }
 
 }  // namespace fst

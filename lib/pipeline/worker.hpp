@@ -10,6 +10,7 @@ namespace fst {
 
 /// Takes tasks from the pool until none is left, and gives the bytes that it sent over a bus. However it
 /// ends, none of its reads is in flight.
-std::uint64_t run_worker(const Run& run, SlotPool& pool, Ledger& ledger, const std::stop_token& stop);
+std::uint64_t run_worker(const Run& run, SlotPool& pool, Ledger& ledger, unsigned thread,
+                         const std::stop_token& stop);
 
 }  // namespace fst

@@ -22,6 +22,8 @@ std::string describe_path(const Report& report) {
   std::string text = fmt::format("{}, {}", engine, format_count(report.threads, "thread"));
   if (report.io == Io::gds) return fmt::format("{}: {}", text, describe_gds_mode(report.gds_native));
   if (report.dry_run || report.bytes_read == 0) return text;
+  if (report.bytes_read_shared > 0 && report.bytes_read_direct == 0)
+    return text + ", through the page cache, where ranks share reads";
   if (report.bytes_read_direct == 0) return text + ", through the page cache";
   if (report.bytes_read_direct == report.bytes_read) return text + ", direct from disk";
   return fmt::format("{}, {} direct from disk and {} through the page cache", text,

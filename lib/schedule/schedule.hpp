@@ -43,6 +43,8 @@ struct Input {
   std::uint32_t scratch_copy = no_scratch_copy;  ///< index in Schedule::scratch_copies
 };
 
+constexpr std::uint64_t every_device = ~std::uint64_t{0};
+
 /// A window of a file, cut between elements, and the work on the sources in it.
 struct Window {
   std::uint32_t file = 0;
@@ -50,12 +52,17 @@ struct Window {
   std::uint64_t end = 0;
   std::uint32_t first_source = 0;  ///< range in Schedule::sources
   std::uint32_t source_count = 0;
-  std::uint32_t after = 0;    ///< its ops wait until this many of the first windows are complete
-  bool converts = false;      ///< some of its bytes go elsewhere than unchanged into an output
-  bool from_scratch = false;  ///< nothing is read: the window's bytes are in scratch memory
+  /// Range in Schedule::stretches. Only a window that is gathered has more than one.
+  std::uint32_t first_stretch = 0;
+  std::uint32_t stretch_count = 0;
+  std::uint64_t devices = every_device;  ///< a bit for each that may have work in it
+  std::uint32_t after = 0;               ///< its ops wait until this many of the first windows are complete
+  bool converts = false;                 ///< some of its bytes go elsewhere than unchanged into an output
+  bool from_scratch = false;             ///< nothing is read: the window's bytes are in scratch memory
 
   [[nodiscard]] std::uint64_t bytes() const { return end - begin; }
   [[nodiscard]] Range range() const { return {begin, end}; }
+  [[nodiscard]] bool concerns(unsigned device) const { return (devices >> device & 1) != 0; }
 };
 
 struct ScheduleLimits {
@@ -64,6 +71,9 @@ struct ScheduleLimits {
   /// Scratch memory for a round's scales, or beyond the largest weight in the ring so that reading needn't
   /// wait.
   std::uint64_t scratch_slack_bytes = 0;
+  /// The bytes that a device keeps are gathered side by side as they are read. `window_bytes` then limits
+  /// those of each device, and a window covers as much of the file as it takes to find them.
+  bool gathers = false;
 
   bool operator==(const ScheduleLimits&) const = default;
 };
@@ -86,9 +96,11 @@ struct Schedule {
 
   std::vector<std::uint32_t> sources;  ///< indices in Catalog::tensors of those that are read
   std::vector<Window> windows;
+  std::vector<Range> stretches;  ///< the parts of the windows that are read
   std::uint64_t bytes_to_read = 0;
-  std::uint64_t largest_read = 0;   ///< with alignment at both ends
-  std::uint64_t largest_piece = 0;  ///< a bound on the bytes that one op writes
+  std::uint64_t largest_read = 0;      ///< of one stretch, with alignment at both ends
+  std::uint64_t largest_gathered = 0;  ///< a bound on what one device keeps of a window, if that is gathered
+  std::uint64_t largest_piece = 0;     ///< a bound on the bytes that one op writes
 
   [[nodiscard]] unsigned device_count() const { return tally_counts.size(); }
 
@@ -105,6 +117,9 @@ struct Schedule {
 
   [[nodiscard]] std::span<const std::uint32_t> sources_of(const Window& window) const {
     return std::span(sources).subspan(window.first_source, window.source_count);
+  }
+  [[nodiscard]] std::span<const Range> stretches_of(const Window& window) const {
+    return std::span(stretches).subspan(window.first_stretch, window.stretch_count);
   }
   [[nodiscard]] const ScratchCopy* scratch_copy(std::uint32_t source) const {
     const std::uint32_t index =

@@ -107,7 +107,13 @@ class WeightRing {
       }
     }
     for (std::uint64_t at = source.offset; at < end; at += most_bytes) {
-      conversions_.push_back({{source.file, at, std::min(end, at + most_bytes), i, 1, 0, true, true},
+      conversions_.push_back({{.file = source.file,
+                               .begin = at,
+                               .end = std::min(end, at + most_bytes),
+                               .first_source = i,
+                               .source_count = 1,
+                               .converts = true,
+                               .from_scratch = true},
                               weights_[i].start + (at - source.offset)});
     }
   }

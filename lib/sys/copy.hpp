@@ -16,4 +16,8 @@ void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes);
 /// So few threads can't fill a bus, and each should copy as fast as it can. More would wait for the memory.
 constexpr unsigned most_threads_past_cache = 8;
 
+/// Puts rows that are `pitch` apart side by side.
+void copy_rows_past_cache(std::byte* to, const std::byte* from, std::size_t rows, std::size_t row_bytes,
+                          std::size_t pitch);
+
 }  // namespace fst

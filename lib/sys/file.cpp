@@ -1,6 +1,7 @@
 #include "sys/file.hpp"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -149,6 +150,18 @@ void replace_file(const std::string& path, std::string_view text) {
   } catch (...) {
     ::unlink(temporary.c_str());
     throw;
+  }
+}
+
+File lock_file(const std::string& path) {
+  while (true) {
+    File file = File::open_for_writing(path);
+    if (::flock(file.descriptor(), LOCK_EX) != 0) {
+      fail(Failure::system, "{}: cannot lock: {}. Choose a file system that has locks.", printable(path),
+           errno_text(errno));
+    }
+    // Whoever held it before may have replaced it.
+    if (File::open_for_writing(path).identity().inode == file.identity().inode) return file;
   }
 }
 

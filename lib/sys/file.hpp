@@ -60,4 +60,8 @@ std::string read_text_file(const std::string& path, std::uint64_t limit_bytes, F
 /// Puts `text` at `path` so that a crash leaves the old file or the new one. A pipe or device is written to.
 void replace_file(const std::string& path, std::string_view text);
 
+/// Waits until no other process holds the path, and holds it while the result lives, until replace_file is
+/// called on it. A missing file is made, empty.
+File lock_file(const std::string& path);
+
 }  // namespace fst

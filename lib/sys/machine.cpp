@@ -6,6 +6,7 @@
 #include <array>
 #include <filesystem>
 #include <fstream>
+#include <optional>
 #include <thread>
 
 #include "sys/numbers.hpp"
@@ -49,11 +50,19 @@ std::vector<std::filesystem::path> cgroup_folders(std::string_view controller) {
 
 }  // namespace
 
-unsigned usable_cpus() {
+std::vector<unsigned> allowed_cpus() {
   cpu_set_t allowed;
-  std::uint64_t cpus = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                           ? CPU_COUNT(&allowed)
-                           : std::thread::hardware_concurrency();
+  std::vector<unsigned> cpus;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return cpus;
+  for (unsigned cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &allowed)) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
+unsigned usable_cpus() {
+  std::uint64_t cpus = allowed_cpus().size();
+  if (cpus == 0) cpus = std::thread::hardware_concurrency();
   for (const auto& folder : cgroup_folders("cpu")) {
     std::string limit = first_line(folder / "cpu.max");
     if (limit.empty())
@@ -83,19 +92,17 @@ std::uint64_t available_memory() {
 }
 
 std::vector<unsigned> cpus_near(const std::string& pci_address) {
-  cpu_set_t allowed;
-  if (pci_address.empty() || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return {};
+  if (pci_address.empty()) return {};
   const std::string list = first_line("/sys/bus/pci/devices/" + lower(pci_address) + "/local_cpulist");
-  std::vector<unsigned> cpus;
-  for (const std::string_view range : split(list, ',')) {
-    const auto ends = split(range, '-');
-    const std::uint64_t last =
-        std::min<std::uint64_t>(parse_unsigned(ends.back()).value_or(0), CPU_SETSIZE - 1);
-    for (std::uint64_t cpu = parse_unsigned(ends.front()).value_or(1); cpu <= last; ++cpu) {
-      if (CPU_ISSET(cpu, &allowed)) cpus.push_back(static_cast<unsigned>(cpu));
-    }
-  }
-  if (std::ssize(cpus) == CPU_COUNT(&allowed)) cpus.clear();
+  const auto is_far = [&](unsigned cpu) {
+    return std::ranges::none_of(split(list, ','), [&](std::string_view range) {
+      const auto ends = split(range, '-');
+      return cpu >= parse_unsigned(ends.front()).value_or(UINT64_MAX) &&
+             cpu <= parse_unsigned(ends.back()).value_or(0);
+    });
+  };
+  std::vector<unsigned> cpus = allowed_cpus();
+  if (std::erase_if(cpus, is_far) == 0) cpus.clear();
   return cpus;
 }
 
@@ -105,30 +112,6 @@ void run_on(const std::vector<unsigned>& cpus) {
   CPU_ZERO(&set);
   for (const unsigned cpu : cpus) CPU_SET(cpu, &set);
   sched_setaffinity(0, sizeof set, &set);  // only speed depends on it
-}
-
-std::optional<Launcher> find_launcher() {
-  struct Variables {
-    const char *launcher, *rank, *world_size, *local_rank;
-  };
-  // Innermost first: torchrun is often started by srun. A batch script has SLURM_PROCID too, but no step.
-  constexpr std::array<Variables, 3> known = {{
-      {"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK"},
-      {"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"},
-      {"srun", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"},
-  }};
-  const auto number = [](const char* name) { return parse_unsigned(trim(environment(name).value_or(""))); };
-  constexpr std::uint64_t first_special_step = 0xfffffff0;  // Slurm's batch and interactive pseudo-steps
-  const bool in_step =
-      number("SLURM_STEP_ID").value_or(number("SLURM_STEPID").value_or(UINT64_MAX)) < first_special_step;
-  for (const Variables& names : known) {
-    const auto rank = number(names.rank);
-    const auto size = number(names.world_size);
-    if (!rank || !size || *rank >= *size || (&names == &known.back() && !in_step)) continue;
-    return Launcher{names.launcher, static_cast<unsigned>(*rank), static_cast<unsigned>(*size),
-                    static_cast<unsigned>(number(names.local_rank).value_or(0))};
-  }
-  return std::nullopt;
 }
 
 }  // namespace fst

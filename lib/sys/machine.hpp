@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
 namespace fst {
+
+/// The numbers of the CPUs in the affinity mask. Empty if that can't be had.
+std::vector<unsigned> allowed_cpus();
 
 /// The CPUs in the affinity mask, or fewer under a cgroup quota.
 unsigned usable_cpus();
@@ -19,15 +21,5 @@ std::vector<unsigned> cpus_near(const std::string& pci_address);
 
 /// Keeps the calling thread, and so the memory that it touches first, on these CPUs. Does nothing if empty.
 void run_on(const std::vector<unsigned>& cpus);
-
-/// This process's place in a job of torchrun, mpirun or srun.
-struct Launcher {
-  std::string name;
-  unsigned rank = 0;
-  unsigned world_size = 1;
-  unsigned local_rank = 0;
-};
-
-std::optional<Launcher> find_launcher();
 
 }  // namespace fst

@@ -97,6 +97,50 @@ std::string difference_from(const ManifestEntry& entry, const Tensor& tensor) {
   return fmt::format("crc32 {:08x}, recorded as {:08x}", tensor.crc32.value(), entry.crc32);
 }
 
+/// What other processes of the job have put into the manifest. One of other settings, or that can't be read,
+/// is left from another load, and is replaced.
+std::vector<ManifestEntry> entries_of_other_ranks(const std::string& path, const Layout& layout) {
+  Manifest manifest;
+  try {
+    manifest = parse_manifest(read_text_file(path, manifest_limit_bytes, Failure::usage), path);
+  } catch (const Error& error) {
+    if (error.failure() != Failure::usage) throw;
+  }
+  if (describe_settings(manifest.settings) != describe_settings(layout.settings)) return {};
+  std::erase_if(manifest.entries, [&](const ManifestEntry& entry) {
+    return entry.rank >= layout.tp || std::ranges::binary_search(layout.ranks, entry.rank);
+  });
+  return std::move(manifest.entries);
+}
+
+std::string manifest_text(const Settings& settings, std::span<const ManifestEntry> entries) {
+  JsonWriter json(2);
+  json.begin_object().field("format", manifest_format).field("version", manifest_version);
+  json.key("settings").begin_object();
+  for (const auto& [name, value] : settings) json.field(name, std::string_view(value));
+  json.end().key("tensors").begin_array();
+  for (const ManifestEntry& entry : entries) {
+    const std::string crc = fmt::format("{:08x}", entry.crc32);
+    json.begin_object().field("rank", entry.rank).field("name", std::string_view(entry.name));
+    json.field("dtype", name_of(entry.dtype)).field("shape", entry.shape);
+    json.field("crc32", std::string_view(crc)).end();
+  }
+  return json.finish();
+}
+
+/// Ends the report's line about a manifest that several processes write.
+std::string describe_absent_ranks(std::span<const ManifestEntry> entries, const Layout& layout) {
+  std::vector<std::string> absent;
+  for (unsigned rank = 0; rank < layout.tp; ++rank) {
+    if (!std::ranges::binary_search(layout.ranks, rank) &&
+        !std::ranges::binary_search(entries, rank, {}, &ManifestEntry::rank))
+      absent.push_back(std::to_string(rank));
+  }
+  if (absent.empty()) return fmt::format(", which has all {} ranks", layout.tp);
+  return fmt::format(", which still lacks {} {}", absent.size() > 1 ? "ranks" : "rank",
+                     join(absent, ", ", 8));
+}
+
 }  // namespace
 
 Manifest parse_manifest(std::string_view text, const std::string& path) {
@@ -233,27 +277,25 @@ void check_manifest_target(const Options& options) {
 
 std::string write_manifest(std::span<const Tensor> tensors, const Layout& layout, const Options& options) {
   check_manifest_target(options);
-  JsonWriter json(2);
-  json.begin_object().field("format", manifest_format).field("version", manifest_version);
-  json.key("settings").begin_object();
-  for (const auto& [name, value] : layout.settings) json.field(name, std::string_view(value));
-  json.end().key("tensors").begin_array();
-  for (const Tensor* tensor : in_manifest_order(tensors)) {
-    const std::string crc = fmt::format("{:08x}", tensor->crc32.value());
-    json.begin_object()
-        .field("rank", tensor->rank)
-        .field("name", tensor->name)
-        .field("dtype", name_of(tensor->dtype));
-    json.field("shape", tensor->shape).field("crc32", std::string_view(crc)).end();
+  const std::string& path = options.write_manifest;
+  File lock;
+  std::vector<ManifestEntry> entries;
+  // A launcher gives every process the same options, so they take turns to add their ranks to one file.
+  if (std::error_code ignored; !layout.has_all_ranks() && !std::filesystem::is_other(path, ignored)) {
+    lock = lock_file(path);
+    entries = entries_of_other_ranks(path, layout);
   }
-  replace_file(options.write_manifest, json.finish());
-  // A launcher gives every process the same options, so their manifests would replace one another.
-  const std::string partial =
-      !layout.has_all_ranks()
-          ? fmt::format(", for rank {} alone: each rank needs its own file", layout.ranks[0])
-          : "";
-  return fmt::format("wrote a manifest of {} to {}{}", format_count(tensors.size(), "tensor"),
-                     printable(options.write_manifest), partial);
+  for (const Tensor& tensor : tensors) {
+    entries.push_back({tensor.rank,
+                       std::string(tensor.name),
+                       tensor.dtype,
+                       {tensor.shape.begin(), tensor.shape.end()},
+                       tensor.crc32.value()});
+  }
+  std::ranges::sort(entries, {}, manifest_key<ManifestEntry>);
+  replace_file(path, manifest_text(layout.settings, entries));
+  return fmt::format("wrote a manifest of {} to {}{}", format_count(entries.size(), "tensor"),
+                     printable(path), layout.has_all_ranks() ? "" : describe_absent_ranks(entries, layout));
 }
 
 }  // namespace fst

@@ -41,7 +41,8 @@ std::string check_manifest(const Manifest& manifest, std::span<const Tensor> ten
 /// Throws Error if options.write_manifest is no place for a manifest. Call it before any data is read.
 void check_manifest_target(const Options& options);
 
-/// Writes options.write_manifest, and gives a line for the report.
+/// Writes options.write_manifest, and gives a line for the report. What it holds of ranks that weren't
+/// loaded stays, if it was written with the same settings.
 std::string write_manifest(std::span<const Tensor> tensors, const Layout& layout, const Options& options);
 
 }  // namespace fst

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import defaultdict
 
 import pytest
 from harness import needs_simulation, simulated, summary, write_safetensors
@@ -13,6 +14,9 @@ TENSORS = {
     f"model.layers.0.{name}.weight": ("BF16", shape, random.Random(name).randbytes(2 * shape[0] * shape[1]))
     for name, shape in SHAPES.items()
 }
+
+# MPICH's and Intel's mpiexec have srun start one proxy a node, whose place all its ranks inherit.
+HYDRA_PROXY_IN_SLURM = {"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "SLURM_LOCALID": "0", "SLURM_STEP_ID": "0"}
 
 
 @pytest.fixture
@@ -45,6 +49,16 @@ def test_ranks_go_round_the_devices_and_each_byte_is_read_and_sent_once(fst, mod
         {"RANK": "6", "WORLD_SIZE": "8", "LOCAL_RANK": "2", "SLURM_PROCID": "1", "SLURM_NTASKS": "2"},
         {"OMPI_COMM_WORLD_RANK": "6", "OMPI_COMM_WORLD_SIZE": "8", "OMPI_COMM_WORLD_LOCAL_RANK": "2"},
         {"SLURM_PROCID": "6", "SLURM_NTASKS": "8", "SLURM_LOCALID": "2", "SLURM_STEP_ID": "0"},
+        {"PMI_RANK": "6", "PMI_SIZE": "8", "MPI_LOCALRANKID": "2", "MPI_LOCALNRANKS": "4"},
+        {"PMI_RANK": "6", "PMI_SIZE": "8", "MPI_LOCALRANKID": "2"} | HYDRA_PROXY_IN_SLURM,
+        {
+            "PMI_RANK": "6",
+            "PMI_SIZE": "8",
+            "SLURM_PROCID": "6",
+            "SLURM_NTASKS": "8",
+            "SLURM_LOCALID": "2",
+            "SLURM_STEP_ID": "0",
+        },
     ],
 )
 def test_a_launcher_names_the_rank_and_its_local_rank_the_device(fst, model, variables):
@@ -54,6 +68,50 @@ def test_a_launcher_names_the_rank_and_its_local_rank_the_device(fst, model, var
         assert (
             report["bytes_sent"] == report["bytes_loaded"] < report["bytes_read"] < report["checkpoint_bytes"]
         )
+
+
+@pytest.mark.parametrize(
+    "inherited",
+    [
+        {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"},
+        {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_RANK": "0"},
+        {"SLURM_PROCID": "0", "SLURM_NTASKS": "1", "SLURM_LOCALID": "0", "SLURM_STEP_ID": "0"},
+        HYDRA_PROXY_IN_SLURM,
+    ],
+)
+def test_an_explicit_rank_wins_over_what_a_worker_inherits(fst, model, inherited):
+    for rank in range(4):
+        report = fst.report(
+            model, "--tp", 4, "--rank", rank, "--device", "cuda:all", env=simulated() | inherited
+        )
+        assert placement(report) == [(rank, f"cuda:{rank}")]
+
+
+def busy_shares(log):
+    """Of the time from the first upload to the last, the share that each bus was busy for."""
+    uploads = [line.split() for line in log.read_text().splitlines()]
+    span = max(float(end) for *_, end in uploads) - min(float(begin) for _, begin, _ in uploads)
+    shares = defaultdict(float)
+    for device, begin, end in uploads:
+        shares[device] += (float(end) - float(begin)) / span
+    return list(shares.values())
+
+
+def test_eight_buses_are_all_kept_busy(fst, tmp_path):
+    """In imagined time, which only the order of the uploads and the waits decides."""
+    shapes = {"model.embed_tokens": [16384, 1024], "lm_head": [16384, 1024]}
+    for layer in range(4):
+        shapes |= {f"model.layers.{layer}.mlp.{name}_proj": [4096, 1024] for name in ("gate", "up")}
+        shapes[f"model.layers.{layer}.mlp.down_proj"] = [1024, 4096]
+    tensors = {
+        f"{name}.weight": ("BF16", shape, bytes(2 * shape[0] * shape[1])) for name, shape in shapes.items()
+    }
+    path = write_safetensors(tmp_path / "model.safetensors", tensors)
+    log = tmp_path / "buses.log"
+    machine = simulated(devices=8, bus_mb_per_s=1000, imagined_time=1, bus_log=log)
+    fst.report(path, "--tp", 8, "--device", "cuda:all", "--threads", 1, "--chunk-size", "16K", env=machine)
+    shares = busy_shares(log)
+    assert len(shares) == 8 and min(shares) > 0.95
 
 
 def test_a_batch_script_or_another_world_size_loads_every_rank(fst, model):

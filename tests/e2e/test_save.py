@@ -187,12 +187,6 @@ def test_a_manifest_that_has_no_place_is_refused_before_the_save(fst, model, tmp
     assert "m.json" in files(out)
 
 
-def test_a_manifest_of_one_rank_says_so(fst, model, tmp_path):
-    options = (model, "--tp", 2, "--write-manifest", tmp_path / "m.json")
-    assert "rank 1 alone" in fst.report(*options, "--rank", 1)["checks"][-1]
-    assert "alone" not in fst.report(*options)["checks"][-1]
-
-
 def test_a_dry_run_writes_nothing(fst, model, out):
     fst.report(model, "--save", out, "--dry-run")
     assert not out.parent.exists()

@@ -1,4 +1,4 @@
-// Four simulated GPUs as a plug-in, so that the real commands run their GPU path on any machine.
+// Simulated GPUs as a plug-in, so that the real commands run their GPU path on any machine.
 #include <fstream>
 
 #include "simulation/simulated_gpu.hpp"
@@ -18,9 +18,22 @@ void log_memory(const char* kind, std::int64_t bytes) {
     std::ofstream(*path, std::ios::app) << fmt::format("{} {}\n", kind, bytes);
 }
 
+void log_upload(int device, double begin, double end) {
+  if (const auto path = environment("FST_SIMULATED_BUS_LOG"))
+    std::ofstream(*path, std::ios::app) << fmt::format("{} {} {}\n", device, begin, end);
+}
+
+SimulatedBuses* simulated_buses() {
+  using enum SimulatedBuses::Time;
+  static const double rate = 1e6 * static_cast<double>(setting("FST_SIMULATED_BUS_MB_PER_S"));
+  static SimulatedBuses buses(rate, setting("FST_SIMULATED_IMAGINED_TIME") != 0 ? imagined : real,
+                              log_upload);
+  return rate > 0 ? &buses : nullptr;
+}
+
 class SimulatedBackend final : public Backend {
  public:
-  int device_count() override { return 4; }
+  int device_count() override { return static_cast<int>(setting("FST_SIMULATED_DEVICES", 4)); }
 
   DeviceInfo describe(int index) override {
     return {{DeviceKind::cuda, index},
@@ -37,7 +50,7 @@ class SimulatedBackend final : public Backend {
     faults.flipped_kernel = setting("FST_SIMULATED_FLIPPED_KERNEL");
     faults.failed_allocation = setting("FST_SIMULATED_FAILED_ALLOCATION");
     faults.free_bytes = setting("FST_SIMULATED_FREE_BYTES", static_cast<long>(faults.free_bytes));
-    return std::make_shared<SimulatedGpu>(describe(index), faults, log_memory);
+    return std::make_shared<SimulatedGpu>(describe(index), faults, log_memory, simulated_buses());
   }
 };
 

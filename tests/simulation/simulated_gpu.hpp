@@ -14,6 +14,7 @@
 #include "backends/host/host_backend.hpp"
 #include "fst/error.hpp"
 #include "simulation/device_address.hpp"
+#include "simulation/simulated_buses.hpp"
 
 namespace fst::test {
 
@@ -33,8 +34,9 @@ using MemoryMeter = std::function<void(const char* kind, std::int64_t bytes)>;
 class SimulatedGpu final : public Device {
  public:
   SimulatedGpu(
-      DeviceInfo info, const DeviceFaults& faults, MemoryMeter meter = [](const char*, std::int64_t) {})
-      : info_(std::move(info)), faults_(faults), meter_(std::move(meter)) {}
+      DeviceInfo info, const DeviceFaults& faults, MemoryMeter meter = [](const char*, std::int64_t) {},
+      SimulatedBuses* buses = nullptr)
+      : info_(std::move(info)), faults_(faults), meter_(std::move(meter)), buses_(buses) {}
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
   [[nodiscard]] std::uint64_t free_bytes() const override { return faults_.free_bytes; }
@@ -87,6 +89,7 @@ class SimulatedGpu final : public Device {
       std::byte* memory = memory_behind(device);
       const long number = ++gpu_.uploads_;
       if (number == gpu_.faults_.failed_upload) throw Error(Failure::system, "simulated: the copy failed");
+      if (gpu_.buses_ != nullptr) uploaded_at_ = gpu_.buses_->upload(gpu_.info_.id.index, bytes);
       enqueue([=, this] {
         std::memcpy(memory, host, bytes);
         if (number == gpu_.faults_.flipped_upload) memory[bytes / 2] ^= std::byte{4};
@@ -122,7 +125,10 @@ class SimulatedGpu final : public Device {
       enqueue([this, copy] { host_->checksum(copy); });
     }
 
-    void finish() override { run_until(queued_); }
+    void finish() override {
+      run_until(queued_);
+      if (gpu_.buses_ != nullptr) gpu_.buses_->wait_until(uploaded_at_);
+    }
 
    private:
     void enqueue(std::function<void()> work) {
@@ -140,6 +146,7 @@ class SimulatedGpu final : public Device {
     std::unique_ptr<Queue> host_ = host_backend().open(0)->make_queue();
     std::deque<std::function<void()>> waiting_;
     std::size_t queued_ = 0;
+    double uploaded_at_ = 0;
   };
 
   /// Counts the bytes as taken for as long as the result lives.
@@ -159,6 +166,7 @@ class SimulatedGpu final : public Device {
   DeviceInfo info_;
   DeviceFaults faults_;
   MemoryMeter meter_;
+  SimulatedBuses* buses_;  ///< null if uploads take no time
   std::atomic<unsigned> queues_ = 0;
   std::atomic<long> allocations_ = 0;
   std::atomic<long> uploads_ = 0;

@@ -9,6 +9,7 @@
 #include "checkpoint/header.hpp"
 #include "checkpoint/index.hpp"
 #include "checkpoint/name_table.hpp"
+#include "fst/fst.hpp"
 #include "support/catch.hpp"
 #include "support/temporary_folder.hpp"
 #include "sys/numbers.hpp"

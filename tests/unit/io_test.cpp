@@ -60,6 +60,23 @@ TEST_CASE("a copy in stretches writes its bytes and no others, at any size and a
   }
 }
 
+TEST_CASE("rows of any width and alignment are packed, and nothing around them changes") {
+  std::mt19937 random(1);
+  std::vector<std::byte> source(300 * KiB);
+  std::ranges::generate(source, [&] { return static_cast<std::byte>(1 + (random() % 255)); });
+  const std::size_t row_bytes = GENERATE(1, 16, 24, 192, 1000, 4096, 65536, 70001);
+  const std::size_t to = GENERATE(0, 3, 16);
+  const std::size_t pitch = row_bytes + (random() % 100);
+  const std::size_t rows = std::min<std::size_t>(source.size() / pitch, 90);
+  std::vector<std::byte> target((rows * row_bytes) + 100);
+  std::vector<std::byte> expected = target;
+  for (std::size_t row = 0; row < rows; ++row)
+    std::copy_n(source.data() + (row * pitch), row_bytes, expected.data() + to + (row * row_bytes));
+  copy_rows_past_cache(target.data() + to, source.data(), rows, row_bytes, pitch);
+  INFO(rows << " rows of " << row_bytes << " bytes to " << to);
+  CHECK(std::memcmp(target.data(), expected.data(), target.size()) == 0);
+}
+
 TEST_CASE("touching a truncated mapping is an error, again and again, in a thread that blocks signals too") {
   const TemporaryFolder folder;
   const std::string path = folder.root / "mapped";

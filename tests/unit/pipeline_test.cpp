@@ -76,7 +76,7 @@ class Trial {
         "config", Failure::usage);
     layout_ = make_layout(catalog_, config, {}, options_);
     const ScheduleLimits limits{4096 * (1 + (random_() % 6)), 4096 * (1 + (random_() % 12)),
-                                20'000 * (random_() % 4)};
+                                20'000 * (random_() % 4), needs_gathering(Path::bus, layout_, devices)};
     schedule_ = make_schedule(catalog_, layout_, devices, limits);
     settings_ = {.path = Path::bus,
                  .threads = static_cast<unsigned>(1 + (random_() % 4)),
@@ -114,6 +114,7 @@ class Trial {
                 .source_strides = {96, 1}},
                rects);
     layout_ = layout_of_copies(catalog_, 0, rects);
+    schedule_.limits.gathers = true;
     schedule_ = make_schedule(catalog_, layout_, 1, schedule_.limits);
     std::vector<Buffer> buffers;
     buffers.reserve(rects.size());
