@@ -35,7 +35,7 @@ target_compile_options(nanobind-static PRIVATE -w)
 
 # Links give the build tree's package the shape that it has in a wheel.
 file(GLOB package_files CONFIGURE_DEPENDS python/fstload/*.py* python/fstload/py.typed
-  python/fstload/_recording python/fstload/vllm)
+  python/fstload/_engine python/fstload/_recording python/fstload/sglang python/fstload/vllm)
 file(MAKE_DIRECTORY ${package})
 foreach(path IN LISTS package_files CMAKE_RUNTIME_OUTPUT_DIRECTORY CMAKE_LIBRARY_OUTPUT_DIRECTORY)
   cmake_path(GET path FILENAME name)

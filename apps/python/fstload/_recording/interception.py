@@ -6,14 +6,13 @@ in PyTorch's dispatcher instead, and let the views fall through it without leavi
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from fstload._errors import UnavailableError, UsageError
 
@@ -39,6 +38,11 @@ _CONVERSIONS = ("__bool__", "__complex__", "__float__", "__index__", "__int__")
 _HAND_OVERS = ((threading.Thread, "start"), (ThreadPoolExecutor, "submit"))
 
 _CLONES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
+
+# Another's mode, such as the one with which vLLM counts what it reloads, must see every operation.
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+_mark_changed = torch._C._increment_version
 
 
 class Observer(Protocol):
@@ -82,7 +86,8 @@ def unobserved() -> Iterator[Observer | None]:
     """For work that is not the observed code's own. Gives the observer that is kept waiting."""
     observer, _watch.observer = _watch.observer, None
     try:
-        yield observer
+        with nullcontext() if observer is None else _dispatch_key().switched_off():
+            yield observer
     finally:
         _watch.observer = observer
 
@@ -95,7 +100,7 @@ class _DispatchKey:
         if key is None:
             raise RuntimeError(f"it has no dispatch key {_KEY_NAME}")
         self.key = key
-        self._keys = torch._C.DispatchKeySet(self.key)
+        self.switched_off = partial(torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(key))
         library: Callable[[str, str], Any] = torch.library.Library
         self._libraries = {"_": library("_", "IMPL")}
         # The fallback would do for all, but PyTorch fails to call it under a mode or for a tensor subclass.
@@ -116,29 +121,62 @@ class _DispatchKey:
         return self._run(_operation_named(name), *arguments, **keywords)
 
     def _copy(self, destination: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> Any:
-        observer = _watch.observer
-        if observer is not None and isinstance(source, torch.Tensor) and _nobody_else_watches():
-            _watch.observer = None  # as `unobserved` does, which is too slow to run for every tensor
-            try:
-                if observer.take_copy(destination, source):
-                    return destination
-            finally:
-                _watch.observer = observer
+        if isinstance(source, torch.Tensor) and _offer_copy(destination, source):
+            return destination
         # A copy to the meta device uses no data. vLLM rehearses each copy of a reload that way.
         with unobserved() if destination.is_meta else nullcontext():
             return self._run(torch.ops.aten.copy_.default, destination, source, non_blocking)
 
     def _run(self, operation: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(self._keys), unobserved() as observer:
+        with self.switched_off(), unobserved() as observer:
             if observer is not None:
-                if operation in _CLONES and _nobody_else_watches():
+                if operation in _CLONES and not _dispatch_modes():
                     clone = observer.take_clone(arguments[0], keywords)
                     if clone is not None:
                         return clone
-                for value in tree_leaves((arguments, keywords)):
-                    if isinstance(value, torch.Tensor):
-                        observer.before_use(value)
+                for tensor in _tensors_among((*arguments, *keywords.values())):
+                    observer.before_use(tensor)
             return operation(*arguments, **keywords)
+
+
+def _tensors_among(values: Iterable[object]) -> Iterator[torch.Tensor]:
+    """These are all the containers that an operation's schema can have."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple, dict)):
+            yield from _tensors_among(value.items() if isinstance(value, dict) else value)
+
+
+def _offer_copy(destination: torch.Tensor, source: torch.Tensor) -> bool:
+    observer = _watch.observer
+    if observer is None or _dispatch_modes():
+        return False
+    _watch.observer = None  # as `unobserved` does, which is too slow to run for every tensor
+    try:
+        taken = observer.take_copy(destination, source)
+    finally:
+        _watch.observer = observer
+    if taken:
+        _mark_changed((destination,))  # for caches that go by a tensor's version
+    return taken
+
+
+def _with_short_cut(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The dispatcher's way into Python costs more than recording does, so the plainest copy_ skips it."""
+    plain, has_function_mode = torch.Tensor, torch._C._is_torch_function_mode_enabled
+
+    def copy_(destination: torch.Tensor, /, *arguments: Any, **keywords: Any) -> Any:
+        if (
+            len(arguments) == 1
+            and type(destination) is type(arguments[0]) is plain
+            and not (keywords or has_function_mode())
+            and _offer_copy(destination, arguments[0])
+        ):
+            return destination
+        return method(destination, *arguments, **keywords)
+
+    return copy_
 
 
 @cache
@@ -146,11 +184,6 @@ def _operation_named(qualified: str) -> Any:
     namespace, _, name = qualified.partition("::")
     name, _, overload = name.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
-
-
-def _nobody_else_watches() -> bool:
-    """Another's mode, such as the one with which vLLM counts what it reloads, must see every operation."""
-    return not torch._C._len_torch_dispatch_stack()
 
 
 @cache
@@ -169,25 +202,31 @@ def _dispatch_key() -> _DispatchKey:
 
 @contextmanager
 def _methods_watched() -> Iterator[None]:
+    telling_of_use = partial(_telling, lambda observer, tensor: observer.before_use(tensor))
+    telling_of_hand_over = partial(_telling, lambda observer, _: observer.before_hand_over())
     with ExitStack() as stack:
+        stack.enter_context(_wrapped(torch.Tensor, "copy_", _with_short_cut))
         for name in filter(partial(hasattr, torch.Tensor), _EXPORTS + _CONVERSIONS):
-            stack.enter_context(_watched(torch.Tensor, name, lambda observer, it: observer.before_use(it)))
+            stack.enter_context(_wrapped(torch.Tensor, name, telling_of_use))
         for owner, name in _HAND_OVERS:
-            stack.enter_context(_watched(owner, name, lambda observer, _: observer.before_hand_over()))
+            stack.enter_context(_wrapped(owner, name, telling_of_hand_over))
         yield
 
 
-@contextmanager
-def _watched(owner: type, name: str, tell: Callable[[Observer, Any], None]) -> Iterator[None]:
-    method, is_inherited = getattr(owner, name), name not in vars(owner)
-
+def _telling(tell: Callable[[Observer, Any], None], method: Callable[..., Any]) -> Callable[..., Any]:
     def call(instance: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if (observer := _watch.observer) is not None:
             with unobserved():
                 tell(observer, instance)
         return method(instance, *arguments, **keywords)
 
-    setattr(owner, name, call)
+    return call
+
+
+@contextmanager
+def _wrapped(owner: type, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> Iterator[None]:
+    method, is_inherited = getattr(owner, name), name not in vars(owner)
+    setattr(owner, name, wrap(method))
     try:
         yield
     finally:

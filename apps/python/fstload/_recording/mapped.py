@@ -4,21 +4,30 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 
 from fstload import Checkpoint, StoredTensor
 from fstload._dtypes import array_shape
+from fstload._recording.interception import unobserved
 from fstload._torch_memory import torch_dtype
 
 _torch_types: dict[str, torch.dtype] = {}
 
+# Making a few in a row, while the code for it is in the processor's cache, takes much less time.
+_MADE_TOGETHER = 64
 
-def mapped_tensors(
+
+def mapped_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
+    return chain.from_iterable(mapped_groups(checkpoint))
+
+
+def mapped_groups(
     checkpoint: Checkpoint, on_mapping: Callable[[object], None] = lambda _: None
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each has a storage of its own in a private mapping, so writing to one changes no file.
+) -> Iterator[list[tuple[str, torch.Tensor]]]:
+    """Each tensor has a storage of its own in a private mapping, so writing to one changes no file.
 
     Where two tensors fill the same memory the later one counts, so the order is the one that engines read in:
     by file, with the numbers in their names compared as numbers, and then by name.
@@ -28,9 +37,16 @@ def mapped_tensors(
     for name, stored in tensors.items():
         by_file[stored.file].append(name)
     for file in sorted(by_file, key=_numbered):
-        on_mapping(mapping := _map(file))
-        for name in sorted(by_file[file]):
-            yield name, _tensor_in(mapping, tensors[name])
+        with unobserved():
+            on_mapping(mapping := _map(file))
+        names = sorted(by_file[file])
+        for start in range(0, len(names), _MADE_TOGETHER):
+            with unobserved():
+                group = [
+                    (name, _tensor_in(mapping, tensors[name]))
+                    for name in names[start : start + _MADE_TOGETHER]
+                ]
+            yield group
 
 
 def mapped_tensor(stored: StoredTensor) -> torch.Tensor:
@@ -54,4 +70,6 @@ def _tensor_in(mapping: Any, stored: StoredTensor) -> torch.Tensor:
     if count == 0:
         return torch.empty(shape, dtype=dtype, device="cpu")
     flat = torch.frombuffer(mapping, dtype=dtype, count=count, offset=stored.offset)
-    return flat if len(shape) == 1 else flat.view(shape)
+    if len(shape) > 1:
+        return flat.resize_(*shape)  # which, unlike view, makes no second tensor
+    return flat if shape else flat[0]

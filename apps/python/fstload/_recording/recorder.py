@@ -1,5 +1,6 @@
 """Turns each `parameter.copy_(view of a checkpoint's tensor)` into a copy that fst makes."""
 
+import gc
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fstload import Checkpoint
-from fstload._recording.interception import intercept
-from fstload._recording.mapped import mapped_tensor, mapped_tensors
+from fstload._recording.interception import intercept, unobserved
+from fstload._recording.mapped import mapped_groups, mapped_tensor
 from fstload._recording.queue import Copy, CopyQueue
 from fstload._recording.views import View, through_clone
 
@@ -72,10 +73,11 @@ class Recorder:
       come from the checkpoint too. It is filled before anything else uses it, or if it is kept.
     """
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], defers_clones: bool = True) -> None:
         """`options` are those of `Checkpoint.transfer`."""
         self.totals = Totals()
         self._options = options
+        self._defers, self._defers_clones = True, defers_clones
         self._queues: dict[torch.device, CopyQueue] = {}
         # Memory is known by the address of its storage.
         self._sources: dict[int, _Source] = {}
@@ -85,16 +87,20 @@ class Recorder:
         self._owed: dict[int, torch.Tensor] = {}
 
     def tensors(self, checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in mapped_tensors(checkpoint, self._mappings.append):
-            if address := _address_of(tensor):
-                self._sources[address] = _Source(checkpoint, name, tensor.dtype)
-            yield name, tensor
+        for group in mapped_groups(checkpoint, self._mappings.append):
+            for name, tensor in group:
+                if address := _address_of(tensor):
+                    self._sources[address] = _Source(checkpoint, name, tensor.dtype)
+            yield from group
+        # Code that finishes the parameters after its loop may use a kernel whose reads we can't see.
+        with unobserved():
+            self._complete_copies()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Every copy is complete and verified when the block ends. If it raises, the copying has stopped."""
         try:
-            with intercept(self):
+            with intercept(self), _no_full_collections():
                 yield
             self._catch_up()
             self.totals.reports += [queue.report for queue in self._queues.values()]
@@ -103,6 +109,11 @@ class Recorder:
                 queue.close()
             for state in (self._queues, self._sources, self._mappings, self._used, self._clones, self._owed):
                 state.clear()
+
+    def stop_deferring(self) -> None:
+        """Completes what was put off, and leaves all later copies to PyTorch."""
+        self._catch_up()
+        self._defers = False
 
     def take_copy(self, destination: torch.Tensor, source: torch.Tensor) -> bool:
         """This runs for every tensor, so it asks PyTorch for each fact only once."""
@@ -131,7 +142,8 @@ class Recorder:
 
     def take_clone(self, source: torch.Tensor, keywords: dict[str, Any]) -> torch.Tensor | None:
         keywords = {name: value for name, value in keywords.items() if name != "non_blocking"}
-        if keywords.get("dtype") not in (None, source.dtype) or keywords.get("pin_memory"):
+        is_plain = keywords.get("dtype") in (None, source.dtype) and not keywords.get("pin_memory")
+        if not (is_plain and self._defers_clones):
             return None
         found = self._origin_of(source, source.shape)
         if found is None or source.nbytes <= _LARGEST_SCALAR_BYTES:
@@ -159,7 +171,7 @@ class Recorder:
             self._count_unrecorded(*self._sources[address][:2], tensor.nbytes)
 
     def before_hand_over(self) -> None:
-        self._catch_up()
+        self.stop_deferring()
         self.totals.handed_over = True
 
     def _origin_of(
@@ -167,9 +179,9 @@ class Recorder:
     ) -> tuple[_Source, int, Sequence[int], Sequence[int]] | None:
         """The source that is known to equal the tensor, and the offset, shape and strides of that view."""
         address = _storage_address(tensor)
-        if address in self._used or self.totals.handed_over:
+        if not address or address in self._used or not self._defers:
             return None
-        offset: Any = tensor.storage_offset() if address else 0
+        offset: Any = tensor.storage_offset()
         if (source := self._sources.get(address)) is not None:
             return source, offset, shape, tensor.stride()
         clone = self._clones.get(address)
@@ -219,6 +231,17 @@ class Recorder:
     def _count_unrecorded(self, checkpoint: Checkpoint, name: str, size: int) -> None:
         self.totals.unrecorded.setdefault(checkpoint, set()).add(name)
         self.totals.unrecorded_bytes += size
+
+
+@contextmanager
+def _no_full_collections() -> Iterator[None]:
+    """One walks all of an engine's objects, for as long as a whole load takes. Young garbage still goes."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _storage_address(tensor: torch.Tensor) -> int:

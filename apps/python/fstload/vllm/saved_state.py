@@ -1,9 +1,8 @@
 """Folders that hold each rank's parameters as vLLM lays them out: vLLM's own, and fst-vllm-shard's."""
 
 import os
-import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +12,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader import ShardedStateLoader
 
 import fstload
+from fstload._engine.files import RANK_FILE, is_plain
 from fstload._recording import Recorder
 from fstload.vllm.shard_files import digest
 from fstload.vllm.versions import installed_version
 
 FORMAT_VERSION = 1  # of the keys that layout_of gives
 
-_RANK_FILE = re.compile(r"model-(?:rank|pp-([0-9]+)-tp)-([0-9]+)-part-[0-9]+\.safetensors")
 _REMEDY = "Serve the original checkpoint, or write its shards with fst-vllm-shard."
 
 
@@ -52,27 +51,11 @@ def _rank_files(folder: str) -> dict[tuple[int, int], list[str]]:
     """By stage and rank. Nothing if there are other weights, which is what vLLM would load."""
     files: dict[tuple[int, int], list[str]] = defaultdict(list)
     for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
-        if match := _RANK_FILE.fullmatch(name):
+        if match := RANK_FILE.fullmatch(name):
             files[int(match[1] or 0), int(match[2])].append(os.path.join(folder, name))
         elif name.endswith(".safetensors"):
             return {}
     return dict(files)
-
-
-def _is_plain(metadata: Mapping[str, str]) -> bool:
-    """`fst-load --save` with neither --tp nor --layout keeps whole tensors, under their own names."""
-    return metadata.get("fst.tp") == "1" and "fst.layout" not in metadata
-
-
-def refuse_ranks_among(files: Sequence[str], options: Mapping[str, Any]) -> None:
-    """A model's load_weights would take one rank's slices for whole tensors."""
-    for file in files:
-        is_rank = _RANK_FILE.fullmatch(os.path.basename(file))
-        if is_rank and not _is_plain(fstload.open(file, **options).metadata or {}):
-            raise fstload.UsageError(
-                f"{file} is a saved rank. Those load only into a model that has just been built, from a "
-                "local folder that holds no other weights. Give such a folder, or the original checkpoint."
-            )
 
 
 @dataclass
@@ -86,7 +69,7 @@ class SavedState:
     @classmethod
     def find(cls, folder: str, options: Mapping[str, Any]) -> "SavedState | None":
         files = _rank_files(folder)
-        if not files or _is_plain(fstload.open(min(files.values())[0], **options).metadata or {}):
+        if not files or is_plain(fstload.open(min(files.values())[0], **options).metadata or {}):
             return None
         stages, ranks = get_pp_group(), get_tp_group()
         own = files.get((stages.rank_in_group, ranks.rank_in_group))

@@ -1,9 +1,8 @@
 """Which releases of vLLM the plug-in fits."""
 
-import inspect
 from importlib import import_module
 
-from fstload._errors import UnavailableError
+from fstload._engine.fit import require_functions
 
 TESTED = ("0.26", "0.32", "0.35")
 
@@ -29,18 +28,5 @@ def installed_version() -> str:
 
 
 def require_fit() -> None:
-    """Judges by what vLLM has and not by its number, so that a newer release or a fork may run."""
-    loaders = import_module("vllm.model_executor.model_loader")
-    for name, expected in _METHODS.items():
-        owner, _, attribute = name.partition(".")
-        method = getattr(getattr(loaders, owner, None), attribute, None)
-        parameters = list(inspect.signature(method).parameters.values()) if method else []
-        known, added = parameters[: len(expected)], parameters[len(expected) :]
-        if tuple(each.name for each in known) != expected or any(
-            each.default is each.empty for each in added
-        ):
-            raise UnavailableError(
-                f"--load-format fst does not fit vLLM {installed_version()}, which has no "
-                f"{name}({', '.join(expected)}). It was tested with vLLM {', '.join(TESTED)}. Install one of "
-                "those or a newer fst-load, or choose another load format."
-            )
+    functions = {f"vllm.model_executor.model_loader:{name}": begin for name, begin in _METHODS.items()}
+    require_functions("vLLM", installed_version(), TESTED, functions)

@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 from architectures import rewrite, write_checkpoint
-from harness import ALONE, TP2, assert_loads_as_default, assert_same, flip_last_byte, load
+from harness import ALONE, PP2, TP2, assert_loads_as_default, assert_same, flip_last_byte, load
 from safetensors.torch import load_file, save_file
 
 import fstload
@@ -114,6 +114,42 @@ def test_secondary_weights(llama, tmp_path):
         model.secondary_weights = [DefaultModelLoader.Source(str(second), None, prefix="model.")]
 
     assert len(assert_loads_as_default(llama, prepare=add_source).loader.totals.reports) == 2
+
+
+@pytest.mark.parametrize("place", [ALONE, TP2[1]])
+def test_a_draft_model_with_a_manifest_of_its_own(llama, tmp_path, place):
+    draft = write_checkpoint(tmp_path / "eagle", "llama", seed=1, num_hidden_layers=1)
+    dropped = ("input_layernorm", NORM, "lm_head")
+    joining = {"fc.weight": torch.randn(256, 512, dtype=torch.bfloat16)}
+
+    def as_eagle(name, tensor):
+        return joining if any(word in name for word in dropped) else {name.removeprefix("model."): tensor}
+
+    rewrite(draft, as_eagle)
+    manifest = str(tmp_path / "manifest.json")
+    fstload.load(draft, "cpu", write_manifest=manifest)
+    extra = {"check": {str(llama): None, str(draft): manifest}}
+    speculation = dict(method="eagle", model=str(draft), num_speculative_tokens=2)
+    loaded = assert_loads_as_default(llama, place, extra=extra, speculative_config=speculation)
+    assert "Eagle" in type(loaded.model).__name__
+    flip_last_byte(draft / "model.safetensors")
+    with pytest.raises(fstload.IntegrityError):
+        load(llama, "fst", place, extra=extra, speculative_config=speculation)
+
+
+@pytest.mark.parametrize(
+    ("place", "extra", "share"),
+    [
+        (ALONE, {}, "auto"),
+        (TP2[1], {}, "on"),
+        (PP2[0], {}, "on"),
+        (TP2[1], {"share": "off"}, "off"),
+        (TP2[1], {"direct": "ON"}, "auto"),
+    ],
+)
+def test_several_ranks_share_their_reads_unless_told_otherwise(llama, place, extra, share):
+    (report,) = load(llama, "fst", place, extra=extra).loader.totals.reports
+    assert report["share"] == share
 
 
 def test_other_formats_are_left_to_vllm(checkpoint, llama, log):

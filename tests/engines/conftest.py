@@ -1,14 +1,9 @@
-"""scripts/test-vllm.sh installs what these tests need, and runs them."""
+"""scripts/test-engines.sh installs what these tests need, and runs them."""
 
 from pathlib import Path
 
 import pytest
 import tomllib
-
-from fstload.vllm.offline import use_stand_in_platform
-
-use_stand_in_platform()
-pytest.register_assert_rewrite("harness")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,7 @@
 """Whatever loading code does, it ends as it would have with safetensors' tensors. None of this uses vLLM."""
 
 import ctypes
+import gc
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import numpy
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fstload
@@ -63,6 +65,7 @@ def on_thread(work):
 RECORDED = {
     "whole": lambda m, a, b: write(m, a),
     "columns": lambda m, a, b: write(m[:, 8:16], a.narrow(1, 3, 8)),
+    "without blocking": lambda m, a, b: [m[:8].copy_(a[:8], True), m[8:].copy_(b[8:], non_blocking=True)],
     "transposed": lambda m, a, b: write(m[:, :24], a[:, 4:28].t()),
     "broadcast": lambda m, a, b: write(m, a[3]),
     "assigned": lambda m, a, b: assign(m, 5, a[7]),
@@ -141,15 +144,29 @@ def test_a_new_tensor_at_a_dead_clone_s_address_is_its_own(path):
 
 
 def test_an_error_leaves_pytorch_as_it_was(path):
-    methods = dict(vars(torch.Tensor)), threading.Thread.start
+    before = dict(vars(torch.Tensor)), threading.Thread.start, gc.get_threshold()
     recorder = Recorder({})
     with pytest.raises(RuntimeError, match="size"), recorder.recording():
         tensors = dict(recorder.tensors(fstload.open(path)))
         torch.zeros(5, 5).copy_(tensors["a"])
-    assert (dict(vars(torch.Tensor)), threading.Thread.start) == methods
+    assert (dict(vars(torch.Tensor)), threading.Thread.start, gc.get_threshold()) == before
     assert torch.equal(torch.zeros(SHAPE).copy_(tensors["a"]), load_file(path)["a"])
     assert tensors["scalar"].item() == 3
     assert tensors["empty"].shape == (0, 4)
+
+
+def test_copies_are_complete_once_the_tensors_run_out(path):
+    """ctypes stands for a kernel that reads memory unseen."""
+    memory = torch.zeros(SHAPE)
+    unseen = (ctypes.c_float * memory.numel()).from_address(memory.data_ptr())
+    recorder = Recorder({})
+    with recorder.recording():
+        for name, tensor in recorder.tensors(fstload.open(path)):
+            if name == "a":
+                memory.copy_(tensor)
+        values = list(unseen)
+    assert values == load_file(path)["a"].flatten().tolist()
+    assert not recorder.totals.unrecorded
 
 
 def test_another_mode_sees_every_operation(path):
@@ -167,6 +184,41 @@ def test_another_mode_sees_every_operation(path):
     seen = []
     record(path, code)
     assert seen.count(torch.ops.aten.copy_.default) == seen.count(torch.ops.aten.clone.default) == 2
+
+
+def test_a_function_mode_may_change_a_copy(path):
+    class Double(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            if function is torch.Tensor.copy_:
+                return function(arguments[0], arguments[1] * 2)
+            return function(*arguments, **keywords or {})
+
+    def code(memory, a, b):
+        with Double():
+            memory.copy_(a)
+
+    assert record(path, code).unrecorded
+
+
+def test_a_copy_counts_as_a_change(path):
+    record(path, lambda m, a, b: [m.copy_(a)._version, m.copy_(b, non_blocking=True)._version])
+
+
+def test_only_young_garbage_is_collected_meanwhile():
+    def note(phase, details):
+        generations.add(details["generation"])
+
+    generations, count = set(), len(gc.get_objects())
+    gc.callbacks.append(note)
+    try:
+        with Recorder({}).recording():
+            generations.clear()
+            kept = [[] for _ in range(count)]
+            seen = set(generations)
+            kept.clear()
+    finally:
+        gc.callbacks.remove(note)
+    assert seen == {0, 1}
 
 
 def test_a_subclass_may_wrap_memory_that_copies_are_owed_to(path):

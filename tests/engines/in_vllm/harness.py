@@ -1,6 +1,7 @@
 """Loads a checkpoint into vLLM's own model, as one rank, and compares the results."""
 
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,17 +32,27 @@ def bytes_of(tensor):
     return tensor.contiguous().reshape(-1).view(torch.uint8)
 
 
-def load(folder, load_format, place=ALONE, extra=None, prepare=None, pattern=0x3C, **arguments):
-    """With no `pattern`, the parameters start as they do in fst-vllm-shard."""
-    from vllm.model_executor.model_loader import get_model_loader
+def build_draft(config):
+    from vllm.model_executor.model_loader.utils import initialize_model
 
+    return initialize_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
+
+
+def load(folder, load_format, place=ALONE, extra=None, prepare=None, pattern=0x3C, **arguments):
+    """With no `pattern`, the parameters start as in fst-vllm-shard. A draft takes its target's place."""
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.model_executor.models import utils
+
+    # vLLM remembers a stage's missing layers by the model's id, which a new model may inherit.
+    utils._model_to_pp_missing_layer_names.clear()
     arguments = dict(dtype="bfloat16", max_model_len=128, use_tqdm_on_load=False) | arguments
+    arguments = deepcopy(arguments)  # vLLM adds to the dictionaries among them
     config = configure(
         str(folder), place, load_format=load_format, model_loader_extra_config=extra or {}, **arguments
     )
     with acting_as(place, config):
         with Spill(folder) if pattern is None else nullcontext():
-            model = build_model(config)
+            model = build_draft(config) if config.speculative_config else build_model(config)
         # What no loader writes must be equal too, and what one forgets must not be equal by luck.
         for parameter in model.parameters():
             if pattern is not None and not parameter.is_meta:
@@ -49,7 +60,8 @@ def load(folder, load_format, place=ALONE, extra=None, prepare=None, pattern=0x3
         if prepare:
             prepare(model)
         loader = get_model_loader(config.load_config)
-        loader.load_weights(model, config.model_config)
+        draft = config.speculative_config
+        loader.load_weights(model, draft.draft_model_config if draft else config.model_config)
     return Loaded(model, config, loader)
 
 

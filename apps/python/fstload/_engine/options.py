@@ -7,30 +7,38 @@ from typing import Any
 from fstload._errors import UsageError
 from fstload._options import parse
 
-_OF_VLLM = ("enable_weights_track",)
 _OF_OPENING = ("allow_trailing_bytes",)
-_OF_READING = ("io", "direct", "threads", "chunk_size", "queue_depth", "verify", "verbose")
+_OF_READING = ("io", "direct", "share", "threads", "chunk_size", "queue_depth", "verify", "verbose")
 _OF_CHECKING = ("check", "sha256", "check_finite")
-_ALL = _OF_READING + _OF_CHECKING + _OF_OPENING + _OF_VLLM
 
 
 class Options:
     """The options, sorted by the step that takes them."""
 
-    def __init__(self, config: object) -> None:
+    def __init__(self, config: object, engine: str, of_engine: tuple[str, ...] = ()) -> None:
+        """`of_engine` names those that are for the engine's default loader."""
+        self.engine = engine
+        known = _OF_READING + _OF_CHECKING + _OF_OPENING + of_engine
         if not isinstance(config, Mapping):
             raise UsageError(f"--model-loader-extra-config must be a JSON object, not {config!r}.")
         given = {str(key).replace("-", "_"): value for key, value in config.items() if value is not None}
-        if unknown := sorted(given.keys() - _ALL):
+        if unknown := sorted(given.keys() - known):
             raise UsageError(
-                f"--load-format fst has no option {', '.join(unknown)}. vLLM chooses, shards and converts "
-                f"the tensors itself, so --model-loader-extra-config takes only {', '.join(_ALL)}."
+                f"--load-format fst has no option {', '.join(unknown)}. {engine} chooses, shards and "
+                f"converts the tensors itself, so --model-loader-extra-config takes only {', '.join(known)}."
             )
-        self.vllm, self.opening, self.reading, self._checking = (
+        self.of_engine, self.opening, self.reading, self._checking = (
             {name: given[name] for name in names if name in given}
-            for names in (_OF_VLLM, _OF_OPENING, _OF_READING, _OF_CHECKING)
+            for names in (of_engine, _OF_OPENING, _OF_READING, _OF_CHECKING)
         )
         parse(self.opening | self.reading)
+
+    def shared_reading(self) -> dict[str, Any]:
+        """`reading`, for a rank that knows that others will read the same files."""
+        asked = {name: str(value).strip().lower() for name, value in self.reading.items()}
+        if asked.get("direct") in ("on", "true", "yes", "1") or asked.get("io") == "gds":
+            return self.reading
+        return {"share": "on"} | self.reading
 
     def checks_for(self, model: str) -> dict[str, Any]:
         """The checks of whole files that were asked for. A draft model has the same options as its target."""
@@ -40,8 +48,8 @@ class Options:
             by_model = {os.path.normpath(name): manifest for name, manifest in manifests.items()}
             if os.path.normpath(model) not in by_model:
                 raise UsageError(
-                    f"vLLM loads {model}, but the option check names only {', '.join(manifests)}. Add its "
-                    "manifest, or null to leave it unchecked."
+                    f"{self.engine} loads {model}, but the option check names only {', '.join(manifests)}. "
+                    "Add its manifest, or null to leave it unchecked."
                 )
             checks["check"] = by_model[os.path.normpath(model)]
         return {name: value for name, value in checks.items() if value is not None and value is not False}

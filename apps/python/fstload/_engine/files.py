@@ -1,4 +1,4 @@
-"""Opens the files that vLLM chose. It overlooks most weights that never come, so gaps are refused here."""
+"""Opens the files that an engine chose. Engines overlook most missing weights, so gaps are refused here."""
 
 import os
 import re
@@ -7,6 +7,7 @@ from typing import Any
 
 import fstload
 
+RANK_FILE = re.compile(r"model-(?:rank|pp-([0-9]+)-tp)-([0-9]+)-part-[0-9]+\.safetensors")
 _NUMBERED = re.compile(r"(.*)-[0-9]+-of-([0-9]+)\.safetensors")
 
 
@@ -15,8 +16,9 @@ def open_files(
 ) -> tuple[fstload.Checkpoint, list[str]]:
     """The checkpoint, and the paths that give it.
 
-    Only a name that two files hold needs the index. Otherwise a stale one does no harm, as in vLLM.
+    Only a name that two files hold needs the index. Otherwise a stale one does no harm, as in the engines.
     """
+    _refuse_ranks_among(files, options)
     paths = sorted(files)
     stem = "consolidated" if os.path.basename(paths[0]).startswith("consolidated") else "model"
     index = os.path.join(folder, f"{stem}.safetensors.index.json")
@@ -36,6 +38,22 @@ def open_files(
                 f"{unlisted[0]!r}, which {path} holds. Mend the index, or remove the stale copy."
             )
     return indexed, [index]
+
+
+def is_plain(metadata: Mapping[str, str]) -> bool:
+    """`fst-load --save` with neither --tp nor --layout keeps whole tensors, under their own names."""
+    return metadata.get("fst.tp") == "1" and "fst.layout" not in metadata
+
+
+def _refuse_ranks_among(files: Sequence[str], options: Mapping[str, Any]) -> None:
+    """A model's load_weights would take one rank's slices for whole tensors."""
+    for file in files:
+        is_rank = RANK_FILE.fullmatch(os.path.basename(file))
+        if is_rank and not is_plain(fstload.open(file, **options).metadata or {}):
+            raise fstload.UsageError(
+                f"{file} is a saved rank. Those load only into a model that vLLM has just built, from a "
+                "local folder that holds no other weights. Give such a folder, or the original checkpoint."
+            )
 
 
 def _refuse_missing_numbers(paths: Sequence[str]) -> None:
