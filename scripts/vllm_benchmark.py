@@ -11,6 +11,7 @@ import gc
 import json
 import math
 import os
+import resource
 import statistics
 import subprocess
 import tempfile
@@ -18,7 +19,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,6 +35,13 @@ from fstload.vllm.offline import Place, acting_as, build_model, configure, use_s
 
 MIB = 1 << 20
 Settings = dict[str, Any]
+
+
+@cache
+def start_vllm() -> None:
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    use_stand_in_platform()
+    fstload.vllm.register()
 
 
 @contextmanager
@@ -111,10 +119,15 @@ class Race:
 
     def time(self, load_format: str, **options: object) -> float:
         self._synchronize()
-        start, thread_start = time.perf_counter(), time.thread_time()
+        start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_THREAD)
         self.loader = new_loader(load_format, **options)
         self.loader.load_weights(self._model, self._model_config)
-        self.python_seconds = time.thread_time() - thread_start
+        after = resource.getrusage(resource.RUSAGE_THREAD)
+        self.thread_usage = (
+            f"{after.ru_utime - before.ru_utime:.3f} s in user code, "
+            f"{after.ru_stime - before.ru_stime:.3f} s in the kernel, "
+            f"{after.ru_nvcsw - before.ru_nvcsw} waits, {after.ru_nivcsw - before.ru_nivcsw} preemptions"
+        )
         self._synchronize()
         return time.perf_counter() - start
 
@@ -168,9 +181,10 @@ def race(folder: str, options: argparse.Namespace) -> None:
         ours = show("fst", [contest.run("fst") for _ in range(options.runs)])
         print(f"  fst takes {ours / statistics.median(alone):.2f} times fst-load's time")
         print(f"  its transfer: {[report['seconds'] for report in contest.loader.totals.reports]}")
-        print(f"  its Python: {contest.python_seconds:.3f} s of the loading thread's CPU time")
+        print(f"  its loading thread: {contest.thread_usage}")
         for text in options.also:
             show("fst", [contest.run("fst", **json.loads(text)) for _ in range(options.runs)], text)
+            print(f"  its loading thread: {contest.thread_usage}")
         for peer, candidates in peer_settings().items():
             if options.device == "cpu" or find_spec(peer) is None:
                 print(f"  {peer} skipped: it needs a GPU, and to be installed")
@@ -298,9 +312,7 @@ def main() -> None:
         "--also", action="append", default=[], metavar="JSON", help="fst's options to race too"
     )
     options = parser.parse_args()
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    use_stand_in_platform()
-    fstload.vllm.register()
+    start_vllm()
     if options.measure == "python":
         python_time(options)
     for folder in options.models:
