@@ -8,6 +8,9 @@ test_packages=("${build_packages[@]}" ca-certificates catch2 python3-dev python3
 
 export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}
 
+# Container images often turn Python's bytecode cache off, and then every test process compiles PyTorch again.
+unset PYTHONDONTWRITEBYTECODE
+
 step() { printf '\n== %s  %s\n' "$(date +%T)" "$*"; }
 
 # Installs those that are missing. With all of them in place, it needs neither root nor a network.
