@@ -279,10 +279,10 @@ Results list_cases(const ProcessGroup& group, const Sweep& sweep) {
     }
     // Before any file is written: a device may be missing, and opening one can take longer than an
     // interrupted launcher leaves its processes for cleaning up.
-    const auto devices = choose_devices(sweep.options.device, launcher.has_value()).devices;
+    const DeviceInfo device = device_of_process(group, sweep.options);
     const auto takes_part = [&](const Case& one) { return group.rank() < one.processes; };
     if ((launcher || group.size() > 1) && std::ranges::any_of(results.cases, takes_part))
-      open_devices({devices[(launcher ? launcher->local_rank : group.rank()) % devices.size()]});
+      open_devices({device});
   });
   return results;
 }

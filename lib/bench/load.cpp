@@ -7,6 +7,7 @@
 #include "devices/devices.hpp"
 #include "ops/spanning.hpp"
 #include "sys/json_writer.hpp"
+#include "sys/launcher.hpp"
 #include "sys/numbers.hpp"
 #include "sys/stopwatch.hpp"
 #include "sys/text.hpp"
@@ -18,7 +19,10 @@ constexpr std::size_t timeline_intervals = 40;
 
 Options options_of_rank(const ProcessGroup& group, const Case& measured) {
   Options options = measured.options;
-  if (group.size() > 1) options.rank = group.rank();
+  if (group.size() > 1) {
+    options.rank = group.rank();
+    options.device = name_of(device_of_process(group, options).id);
+  }
   // The launcher's other processes sit this case out.
   if (group.size() > 1 && measured.processes == 1 && options.share == Share::automatic)
     options.share = Share::off;
@@ -127,6 +131,14 @@ std::uint64_t span_in_memory(const Tensor& tensor) {
 }
 
 }  // namespace
+
+DeviceInfo device_of_process(const ProcessGroup& group, const Options& options) {
+  const auto launcher = find_launcher();
+  const auto devices = choose_devices(options.device, launcher.has_value()).devices;
+  // Processes that were forked here all inherit one place from the launcher.
+  const bool is_launchers_job = launcher && launcher->world_size >= group.size();
+  return devices[(is_launchers_job ? launcher->local_rank : group.rank()) % devices.size()];
+}
 
 Setup plan_case(const ProcessGroup& group, const std::vector<std::string>& paths, const Case& planned,
                 std::vector<DeviceInfo>& devices, Results& results) {

@@ -11,6 +11,9 @@
 
 namespace fst::bench {
 
+/// The one of the option's devices that this process loads its rank on, in a job of several processes.
+DeviceInfo device_of_process(const ProcessGroup& group, const Options& options);
+
 /// Plans the case and starts its devices, which it adds to `devices`. The plan's warnings go to `results`.
 Setup plan_case(const ProcessGroup& group, const std::vector<std::string>& paths, const Case& planned,
                 std::vector<DeviceInfo>& devices, Results& results);

@@ -29,7 +29,7 @@ struct Neighbours {
 class SharedFetcher final : public Fetcher {
  public:
   SharedFetcher(std::unique_ptr<Fetcher> fetcher, Neighbours neighbours, Log log)
-      : fetcher_(std::move(fetcher)), neighbours_(std::move(neighbours)), log_(std::move(log)) {}
+      : fetcher_(std::move(fetcher)), neighbours_(std::move(neighbours)), log_(log) {}
 
   FetchTraits probe() override {
     FetchTraits traits = fetcher_->probe();

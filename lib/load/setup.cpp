@@ -31,7 +31,7 @@ Options checked(Options options) {
 
 /// Which of a list of devices a process with one rank takes. That follows the launcher's local rank, as the
 /// global one may be beyond this host's devices. But an engine's workers all inherit their parent's
-/// variables, so a rank that the launcher would not have given this process counts for itself.
+/// variables, so a rank that the caller gave counts for itself, unless the launcher would have given it too.
 unsigned turn_of(const std::optional<Launcher>& launcher, std::optional<unsigned> rank, unsigned tp) {
   if (!launcher) return rank.value_or(0);
   if (!rank || tp == 1) return launcher->local_rank;
@@ -60,8 +60,9 @@ std::optional<Company> expected_company(const LoadSetup& setup, const std::optio
 void place_ranks(LoadSetup& setup, const std::optional<Launcher>& launcher) {
   Options& options = setup.options;
   const unsigned tp = options.tp != 0 ? options.tp : std::max(1U, setup.catalog->saved_tp);
+  const bool is_launchers_rank = launcher && !options.rank && tp > 1 && launcher->world_size == tp;
   if (launcher && !options.rank && tp > 1) {
-    if (launcher->world_size == tp) {
+    if (is_launchers_rank) {
       options.rank = launcher->rank;
       setup.diagnostics.note(
           "launcher-rank",
@@ -96,7 +97,16 @@ void place_ranks(LoadSetup& setup, const std::optional<Launcher>& launcher) {
                                        setup.devices.size()));
   }
   if (options.rank || tp == 1 || !named) {
-    setup.devices = {setup.devices[turn_of(launcher, options.rank, tp) % setup.devices.size()]};
+    const std::size_t count = setup.devices.size();
+    const std::size_t turn = turn_of(launcher, is_launchers_rank ? std::nullopt : options.rank, tp) % count;
+    if (launcher && turn != launcher->local_rank % count) {
+      setup.diagnostics.note(
+          "rank-chose-device",
+          fmt::format(
+              "Rank {} goes to {}, though {} gave this process local rank {}. --device can name another.",
+              *options.rank, name_of(setup.devices[turn].id), launcher->name, launcher->local_rank));
+    }
+    setup.devices = {setup.devices[turn]};
   }
   if (setup.devices.size() > tp) setup.devices.resize(tp);
 }

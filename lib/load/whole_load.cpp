@@ -103,7 +103,7 @@ WholeLoad load_whole(const std::shared_ptr<const LoadPlan>& plan, const CallerBu
   if (saver && !options.stream) save_resident(*plan, loaded.tensors, *saver, on_progress);
   if (saver) done.check("saved", saver->commit(loaded.tensors));
   if (!options.write_manifest.empty())
-    done.check("manifest-written", write_manifest(loaded.tensors, layout, options));
+    done.check("manifest-written", write_manifest(loaded.tensors, catalog, layout, options));
   add_all(loaded.report, done);
   check_speed(loaded.report, options);
   loaded.report.total_seconds = plan->report.total_seconds + clock.seconds();

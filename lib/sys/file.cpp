@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
+#include <thread>
 #include <utility>
 
 #include "sys/fail.hpp"
@@ -153,12 +154,21 @@ void replace_file(const std::string& path, std::string_view text) {
   }
 }
 
-File lock_file(const std::string& path) {
+File lock_file(const std::string& path, std::chrono::milliseconds patience) {
   while (true) {
     File file = File::open_for_writing(path);
-    if (::flock(file.descriptor(), LOCK_EX) != 0) {
-      fail(Failure::system, "{}: cannot lock: {}. Choose a file system that has locks.", printable(path),
-           errno_text(errno));
+    const auto deadline = std::chrono::steady_clock::now() + patience;
+    while (::flock(file.descriptor(), LOCK_EX | LOCK_NB) != 0) {
+      if (errno != EWOULDBLOCK) {
+        fail(Failure::system, "{}: cannot lock: {}. Choose a file system that has locks.", printable(path),
+             errno_text(errno));
+      }
+      if (std::chrono::steady_clock::now() > deadline) {
+        fail(Failure::system,
+             "{}: another process has kept it locked for {:g} s. End that process, and try again.",
+             printable(path), std::chrono::duration<double>(patience).count());
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
     }
     // Whoever held it before may have replaced it.
     if (File::open_for_writing(path).identity().inode == file.identity().inode) return file;

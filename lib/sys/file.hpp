@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -61,7 +62,7 @@ std::string read_text_file(const std::string& path, std::uint64_t limit_bytes, F
 void replace_file(const std::string& path, std::string_view text);
 
 /// Waits until no other process holds the path, and holds it while the result lives, until replace_file is
-/// called on it. A missing file is made, empty.
-File lock_file(const std::string& path);
+/// called on it. A missing file is made, empty. Throws Error (system) if one holder outlasts `patience`.
+File lock_file(const std::string& path, std::chrono::milliseconds patience);
 
 }  // namespace fst

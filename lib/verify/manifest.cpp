@@ -14,6 +14,7 @@
 #include "sys/json_writer.hpp"
 #include "sys/numbers.hpp"
 #include "sys/text.hpp"
+#include "verify/fingerprint.hpp"
 
 namespace fst {
 namespace {
@@ -21,6 +22,7 @@ namespace {
 constexpr std::string_view manifest_format = "fst-manifest";
 constexpr std::uint64_t manifest_version = 1;
 constexpr std::uint64_t manifest_limit_bytes = 512 * MiB;
+constexpr std::chrono::seconds longest_turn{30};  ///< of another process, at adding its ranks
 
 using ManifestKey = std::pair<unsigned, std::string_view>;
 
@@ -97,25 +99,30 @@ std::string difference_from(const ManifestEntry& entry, const Tensor& tensor) {
   return fmt::format("crc32 {:08x}, recorded as {:08x}", tensor.crc32.value(), entry.crc32);
 }
 
-/// What other processes of the job have put into the manifest. One of other settings, or that can't be read,
-/// is left from another load, and is replaced.
-std::vector<ManifestEntry> entries_of_other_ranks(const std::string& path, const Layout& layout) {
+/// What other processes of the job have put into the manifest. One that can't be read, or has other
+/// settings or another fingerprint, is left from another load, and is replaced.
+std::vector<ManifestEntry> entries_of_other_ranks(const std::string& path, const Layout& layout,
+                                                  std::string_view fingerprint) {
   Manifest manifest;
   try {
     manifest = parse_manifest(read_text_file(path, manifest_limit_bytes, Failure::usage), path);
   } catch (const Error& error) {
     if (error.failure() != Failure::usage) throw;
   }
-  if (describe_settings(manifest.settings) != describe_settings(layout.settings)) return {};
+  if (manifest.fingerprint != fingerprint ||
+      describe_settings(manifest.settings) != describe_settings(layout.settings))
+    return {};
   std::erase_if(manifest.entries, [&](const ManifestEntry& entry) {
     return entry.rank >= layout.tp || std::ranges::binary_search(layout.ranks, entry.rank);
   });
   return std::move(manifest.entries);
 }
 
-std::string manifest_text(const Settings& settings, std::span<const ManifestEntry> entries) {
+std::string manifest_text(const Settings& settings, std::string_view fingerprint,
+                          std::span<const ManifestEntry> entries) {
   JsonWriter json(2);
   json.begin_object().field("format", manifest_format).field("version", manifest_version);
+  if (!fingerprint.empty()) json.field("fingerprint", fingerprint);
   json.key("settings").begin_object();
   for (const auto& [name, value] : settings) json.field(name, std::string_view(value));
   json.end().key("tensors").begin_array();
@@ -160,6 +167,7 @@ Manifest parse_manifest(std::string_view text, const std::string& path) {
   }
 
   Manifest manifest{.path = path};
+  if (const Json* fingerprint = root.find("fingerprint")) manifest.fingerprint = lower(fingerprint->text);
   if (const Json* settings = root.find("settings")) {
     if (!settings->is(Json::Type::object)) refuse_manifest(path, "its settings are not an object");
     for (const Json& setting : settings->items) manifest.settings.emplace_back(setting.key, setting.text);
@@ -275,15 +283,18 @@ void check_manifest_target(const Options& options) {
   }
 }
 
-std::string write_manifest(std::span<const Tensor> tensors, const Layout& layout, const Options& options) {
+std::string write_manifest(std::span<const Tensor> tensors, const Catalog& catalog, const Layout& layout,
+                           const Options& options) {
   check_manifest_target(options);
   const std::string& path = options.write_manifest;
   File lock;
+  std::string fingerprint;
   std::vector<ManifestEntry> entries;
   // A launcher gives every process the same options, so they take turns to add their ranks to one file.
   if (std::error_code ignored; !layout.has_all_ranks() && !std::filesystem::is_other(path, ignored)) {
-    lock = lock_file(path);
-    entries = entries_of_other_ranks(path, layout);
+    fingerprint = fmt::format("{:08x}", fingerprint_of(catalog, options));
+    lock = lock_file(path, longest_turn);
+    entries = entries_of_other_ranks(path, layout, fingerprint);
   }
   for (const Tensor& tensor : tensors) {
     entries.push_back({tensor.rank,
@@ -293,7 +304,7 @@ std::string write_manifest(std::span<const Tensor> tensors, const Layout& layout
                        tensor.crc32.value()});
   }
   std::ranges::sort(entries, {}, manifest_key<ManifestEntry>);
-  replace_file(path, manifest_text(layout.settings, entries));
+  replace_file(path, manifest_text(layout.settings, fingerprint, entries));
   return fmt::format("wrote a manifest of {} to {}{}", format_count(entries.size(), "tensor"),
                      printable(path), layout.has_all_ranks() ? "" : describe_absent_ranks(entries, layout));
 }

@@ -23,6 +23,7 @@ struct ManifestEntry {
 struct Manifest {
   std::string path;
   Settings settings;
+  std::string fingerprint;  ///< of the load, if its ranks were written one by one
   std::vector<ManifestEntry> entries;
 };
 
@@ -42,7 +43,8 @@ std::string check_manifest(const Manifest& manifest, std::span<const Tensor> ten
 void check_manifest_target(const Options& options);
 
 /// Writes options.write_manifest, and gives a line for the report. What it holds of ranks that weren't
-/// loaded stays, if it was written with the same settings.
-std::string write_manifest(std::span<const Tensor> tensors, const Layout& layout, const Options& options);
+/// loaded stays, if other processes wrote that with the same settings and fingerprint.
+std::string write_manifest(std::span<const Tensor> tensors, const Catalog& catalog, const Layout& layout,
+                           const Options& options);
 
 }  // namespace fst

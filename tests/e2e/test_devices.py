@@ -87,6 +87,23 @@ def test_an_explicit_rank_wins_over_what_a_worker_inherits(fst, model, inherited
         assert placement(report) == [(rank, f"cuda:{rank}")]
 
 
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"RANK": "2", "WORLD_SIZE": "4", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"},
+        {"SLURM_PROCID": "2", "SLURM_NTASKS": "4", "SLURM_LOCALID": "0"}
+        | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_NODES": "4"},
+    ],
+)
+def test_the_only_process_on_a_node_takes_its_first_gpu(fst, model, variables):
+    report = fst.report(model, "--device", "cuda", "--tp", 4, env=simulated() | variables)
+    assert placement(report) == [(2, "cuda:0")]
+    # Its workers would look the same but for their --rank, so that decides, and the report says so.
+    report = fst.report(model, "--device", "cuda", "--tp", 4, "--rank", 2, env=simulated() | variables)
+    assert placement(report) == [(2, "cuda:2")]
+    assert any("Rank 2 goes to cuda:2" in note for note in report["notes"])
+
+
 def busy_shares(log):
     """Of the time from the first upload to the last, the share that each bus was busy for."""
     uploads = [line.split() for line in log.read_text().splitlines()]

@@ -3,7 +3,9 @@
 import json
 import os
 import random
+import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -225,7 +227,7 @@ def test_ranks_that_write_one_manifest_give_the_whole_one(fst, model, tmp_path):
         if leftover is not None:
             joint.write_text(leftover)
         lines = [report["checks"][-1] for report in run_job(model, "--write-manifest", joint)]
-        assert joint.read_text() == whole.read_text()
+        assert re.sub(r'  "fingerprint": "\w{8}",\n', "", joint.read_text()) == whole.read_text()
         assert sum(line.endswith("which has all 4 ranks") for line in lines) == 1
     assert sorted(path.name for path in tmp_path.iterdir()) == ["joint.json", "model", "whole.json"]
 
@@ -235,6 +237,30 @@ def test_a_manifest_that_lacks_ranks_says_so_and_passes_none_of_them(fst, model,
     report = fst.report(*options, "--rank", 2, "--write-manifest", manifest)
     assert report["checks"][-1].endswith("which still lacks ranks 0, 1, 3")
     assert "16 extra" in fst.error(4, *options, "--rank", 0, "--check", manifest)
+
+
+def test_ranks_of_different_loads_never_mix_in_a_manifest(fst, model, tmp_path):
+    manifest = tmp_path / "manifest.json"
+
+    def write(folder, *options):
+        return fst.report(folder, "--tp", TP, "--write-manifest", manifest, *options)["checks"][-1]
+
+    fine_tune = Model(tmp_path / "fine-tune", seed=1).folder
+    for other in ([fine_tune], [model.folder, "--include", "*mlp*"], [model.folder, "--exclude", "*mlp*"]):
+        run_job(model, "--write-manifest", manifest)
+        assert write(*other, "--rank", 0).endswith("which still lacks ranks 1, 2, 3")
+    write(model.folder)
+    assert write(fine_tune, "--rank", 0).endswith("which still lacks ranks 1, 2, 3")
+
+
+def test_ranks_that_load_copies_or_saved_shards_give_one_manifest(fst, model, tmp_path):
+    fst.report(model.folder, "--tp", TP, "--save", saved := tmp_path / "saved")
+    copy = shutil.copytree(model.folder, tmp_path / "copy", copy_function=shutil.copy)
+    for folders in ([model.folder, copy] * 2, [saved] * TP):
+        manifest = tmp_path / f"{folders[0].name}.json"
+        for rank, folder in enumerate(folders):
+            fst.report(folder, "--tp", TP, "--rank", rank, "--write-manifest", manifest)
+        assert "64 tensors equal" in fst.report(folders[0], "--tp", TP, "--check", manifest)["checks"][-1]
 
 
 def test_python_workers_share_too(model):

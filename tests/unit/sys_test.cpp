@@ -1,5 +1,7 @@
 #include "fst/options.hpp"
 #include "support/catch.hpp"
+#include "support/temporary_folder.hpp"
+#include "sys/file.hpp"
 #include "sys/json_writer.hpp"
 #include "sys/numbers.hpp"
 #include "sys/parallel.hpp"
@@ -72,6 +74,17 @@ TEST_CASE("an exception from the poll stops parallel tasks") {
   };
   const auto cancel = [] { throw Error(Failure::system, "cancelled"); };
   CHECK(message_of(Failure::system, [&] { parallel_for(100, 2, spin, cancel); }) == "cancelled");
+}
+
+TEST_CASE("the wait for a lock is bounded") {
+  const TemporaryFolder folder;
+  const std::string path = folder.root / "manifest.json";
+  constexpr std::chrono::milliseconds patience{20};
+  File holder = lock_file(path, patience);
+  CHECK(message_of(Failure::system, [&] { lock_file(path, patience); }) ==
+        path + ": another process has kept it locked for 0.02 s. End that process, and try again.");
+  holder = File();
+  CHECK_NOTHROW(lock_file(path, patience));
 }
 
 }  // namespace fst::test
