@@ -6,8 +6,9 @@ As a program, it is one of several real ranks: sglang_rank.py RANK TP EP RENDEZV
 import json
 import sys
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from sglang.srt.configs.device_config import DeviceConfig
@@ -17,6 +18,7 @@ from sglang.srt.distributed import init_distributed_environment, parallel_state
 from sglang.srt.eplb import expert_location
 from sglang.srt.layers.dp_attention import initialize_dp_attention
 from sglang.srt.layers.moe import initialize_moe_config
+from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.model_loader import loader as loaders
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, get_model, get_parallel, publish
@@ -68,6 +70,26 @@ def load(folder, load_format, extra=None):
         with patch.object(loaders.DefaultModelLoader, "postprocess_weights"):
             loader.load_weights(model=model, model_config=config, device_config=CPU)
     return Loaded(model, loader)
+
+
+def update(loaded, old_folder, new_folder, extra):
+    """As a server that was started on `old_folder` with --load-format fst does. Gives (success, message)."""
+    settings = dict(load_format="fst", model_loader_extra_config=json.dumps(extra))
+    runner = SimpleNamespace(load_config=LoadConfig(**settings))
+    updater = WeightUpdater(
+        tp_rank=0,
+        device="cpu",
+        gpu_id=0,
+        model_config=ModelConfig(str(old_folder), dtype="bfloat16"),
+        custom_weight_loaders={},
+        get_model=lambda: loaded.model,
+        update_model_fields=Mock(),
+        recapture_cuda_graph=Mock(),
+        get_model_runner=lambda: runner,
+    )
+    unprocessed = staticmethod(lambda model, target_device: None)
+    with get_model().override(**settings), patch.object(loaders.DefaultModelLoader, "postprocess_weights", unprocessed):
+        return updater.update_weights_from_disk(str(new_folder), "fst")
 
 
 def assert_same(ours, reference):

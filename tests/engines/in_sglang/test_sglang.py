@@ -12,8 +12,8 @@ import sglang_rank
 import torch
 from architectures import write_checkpoint
 from quantizations import write_quantized
-from safetensors.torch import load_file
-from sglang_rank import assert_loads_as_default, assert_same, load
+from safetensors.torch import load_file, save_file
+from sglang_rank import assert_loads_as_default, assert_same, load, update
 
 import fstload
 
@@ -59,6 +59,8 @@ def test_a_model_that_takes_all_tensors_first_is_left_to_pytorch_and_the_log_say
     with caplog.at_level(logging.INFO, "sglang.fstload"):
         assert assert_loads_as_default(checkpoint("gpt_oss")) == 0
     assert "proof: none; PyTorch read" in caplog.text
+    with pytest.raises(fstload.UnavailableError, match="cannot verify any"):
+        load(checkpoint("gpt_oss"), "fst", {"verify": "full"})
 
 
 def test_two_ranks_with_whole_experts(checkpoint, deepseek, entry_points, tmp_path):
@@ -79,15 +81,40 @@ def test_two_ranks_with_whole_experts(checkpoint, deepseek, entry_points, tmp_pa
         assert min(json.loads(output.splitlines()[-1])) > 0.7
 
 
+def damage(folder):
+    with open(folder / "model.safetensors", "r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(b"fst!")
+
+
 def test_a_manifest_is_checked(llama, tmp_path):
     extra = {"check": str(tmp_path / "manifest.json"), "threads": 1}
     fstload.load(llama, "cpu", write_manifest=extra["check"])
     assert_loads_as_default(llama, extra)
-    with open(llama / "model.safetensors", "r+b") as file:
-        file.seek(-4, os.SEEK_END)
-        file.write(b"fst!")
+    damage(llama)
     with pytest.raises(fstload.IntegrityError, match=r"model\.norm\.weight"):
         load(llama, "fst", extra)
+
+
+def test_updates_and_their_rollbacks_keep_the_servers_options(llama, tmp_path):
+    tuned, misshapen = (shutil.copytree(llama, tmp_path / name) for name in ("tuned", "misshapen"))
+    weights = load_file(llama / "model.safetensors")
+    save_file({name: 2 * each for name, each in weights.items()}, tuned / "model.safetensors")
+    save_file(weights | {"model.norm.weight": torch.zeros(7)}, misshapen / "model.safetensors")
+    manifests = {str(misshapen): None}
+    for folder in (llama, tuned):
+        manifests[str(folder)] = f"{folder}.json"
+        fstload.load(folder, "cpu", write_manifest=f"{folder}.json")
+    served = load(llama, "fst")
+
+    assert update(served, llama, tuned, {"check": manifests})[0]
+    assert_same(served, load(tuned, "auto"))
+    damage(llama)
+    succeeded, message = update(served, tuned, llama, {"check": manifests})
+    assert not succeeded and "differ from the manifest" in message
+    assert_same(served, load(tuned, "auto"))
+    succeeded, message = update(served, llama, misshapen, {"check": manifests})
+    assert not succeeded and "Rollback failed" in message and "differ from the manifest" in message
 
 
 def test_other_formats_are_left_to_sglang(checkpoint, llama, caplog):
@@ -108,6 +135,14 @@ def test_what_would_load_wrongly_is_refused(llama, tmp_path):
     (llama / "model.safetensors").rename(llama / "consolidated.safetensors")
     with pytest.raises(fstload.UsageError, match="--load-format mistral"):
         load(llama, "fst")
+
+
+def test_a_family_that_expects_mistrals_names_is_refused_beside_hugging_faces_files(llama):
+    loaded = load(llama, "fst")
+    folder = shutil.copytree(llama, llama.with_name("Mistral-Small-4"))
+    (folder / "params.json").write_text("{}")
+    succeeded, message = update(loaded, llama, folder, {})
+    assert not succeeded and "--load-format mistral" in message
 
 
 def test_a_release_that_does_not_fit_is_refused_only_when_fst_is_chosen(llama, monkeypatch):

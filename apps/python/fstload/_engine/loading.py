@@ -37,6 +37,11 @@ class Loading:
         finally:
             self._recorder = None
             checks, self._checks = self._checks, []
+        if self._options.asks_to_verify and self.totals.unrecorded and not self.totals.sum_of("bytes_loaded"):
+            raise fstload.UnavailableError(
+                "This model's code leaves every tensor for PyTorch to read, so fst cannot verify any. "
+                "Leave out the option verify."
+            )
         for checkpoint, names in self.totals.unrecorded.items():
             self._check_stored_checksums(checkpoint, names)
         self._logger.info("%s", summary(self.totals, time.perf_counter() - start, checks))
@@ -61,7 +66,7 @@ class Loading:
     def leave_to_engine(self, model: str, reason: str = "does not hold plain safetensors") -> None:
         """Warns that fst has no part in loading the model, or refuses if it was asked to check it."""
         checks = list(self._options.checks_for(model))
-        if self._options.reading.get("verify", "off") != "off":
+        if self._options.asks_to_verify:
             checks.append("verify")
         if checks:
             raise fstload.UnavailableError(

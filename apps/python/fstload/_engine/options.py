@@ -33,6 +33,10 @@ class Options:
         )
         parse(self.opening | self.reading)
 
+    @property
+    def asks_to_verify(self) -> bool:
+        return str(self.reading.get("verify", "off")).strip().lower() != "off"
+
     def shared_reading(self) -> dict[str, Any]:
         """`reading`, for a rank that knows that others will read the same files."""
         asked = {name: str(value).strip().lower() for name, value in self.reading.items()}

@@ -170,7 +170,7 @@ def _with_short_cut(method: Callable[..., Any]) -> Callable[..., Any]:
         if (
             len(arguments) == 1
             and type(destination) is type(arguments[0]) is plain
-            and not (keywords or has_function_mode())
+            and not (keywords or destination.requires_grad or has_function_mode())
             and _offer_copy(destination, arguments[0])
         ):
             return destination

@@ -1,6 +1,7 @@
 """SGLang's default loader, with fst doing the reading."""
 
 import copy
+import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,9 +11,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from sglang.srt.hf_transformers.mistral_utils import is_mistral_native_checkpoint
 from sglang.srt.model_loader import loader as sglang_loader
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_model, get_parallel
 
 import fstload
 from fstload._engine.loading import Loading
@@ -25,11 +27,26 @@ logger = logging.getLogger("sglang.fstload")
 _is_recording = ContextVar("is_recording", default=False)
 
 
+class _HiddenOptions(dict[str, Any]):
+    """Empty to SGLang, and yet carried into each copy of a LoadConfig, as for the rollback of an update."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__()
+        self.options = options
+
+
 def adopt(load_config: Any) -> None:
     """Makes the LoadConfig fit the default loader too, since SGLang reads LoRA adapters with that one."""
-    load_config.fst_options = Options(load_config.model_loader_extra_config or {}, "SGLang")
-    load_config.load_format, load_config.model_loader_extra_config = "auto", {}
+    options = Options(load_config.model_loader_extra_config or _options_of_server(), "SGLang")
+    load_config.load_format, load_config.model_loader_extra_config = "auto", _HiddenOptions(options)
     _install_hooks()
+
+
+def _options_of_server() -> object:
+    """update_weights_from_disk names the format again, but not its options."""
+    server = get_model()
+    given = (server.load_format == "fst" and server.model_loader_extra_config) or {}
+    return json.loads(given) if isinstance(given, str) else given
 
 
 @cache
@@ -40,9 +57,9 @@ def _install_hooks() -> None:
 
 
 def _choose_loader(chosen: Any, load_config: Any, model_config: Any = None) -> Any:
-    options = getattr(load_config, "fst_options", None)
-    if options is None:
+    if not isinstance(load_config.model_loader_extra_config, _HiddenOptions):
         return chosen
+    options = load_config.model_loader_extra_config.options
     if type(chosen) is sglang_loader.DefaultModelLoader:
         return FstLoader(load_config, options)
     model = model_config.model_path if model_config else "the model"
@@ -100,7 +117,7 @@ class FstLoader(sglang_loader.DefaultModelLoader):  # type: ignore[misc]
         opened = []
 
         def read(files: Sequence[str], **_: object) -> Iterator[tuple[str, torch.Tensor]]:
-            _refuse_mistral_names(files)
+            _refuse_mistral_names(source, files)
             folder = sglang_loader.loaded_checkpoint_files(source.model_or_path, source.revision)[0]
             opened.append(self._loading.open(source.model_or_path, folder, files))
             return self._loading.tensors(opened[-1])
@@ -113,11 +130,14 @@ class FstLoader(sglang_loader.DefaultModelLoader):  # type: ignore[misc]
         return weights
 
 
-def _refuse_mistral_names(files: Sequence[str]) -> None:
-    """SGLang notices that format only under --load-format auto. Otherwise it skips the unknown names."""
-    for file in files:
-        if os.path.basename(file).startswith("consolidated"):
-            raise fstload.UsageError(
-                f"{file} is in Mistral's own format, which needs --load-format mistral. To load with fst, "
-                "give a folder with the model in Hugging Face's format and its model.safetensors.index.json."
-            )
+def _refuse_mistral_names(source: Any, files: Sequence[str]) -> None:
+    """SGLang notices that format only under --load-format auto. Otherwise it skips the unknown names.
+
+    Some families expect Mistral's names even where the folder has Hugging Face's files too.
+    """
+    has_own_files = any(os.path.basename(file).startswith("consolidated") for file in files)
+    if has_own_files or is_mistral_native_checkpoint(source.model_or_path, source.revision):
+        raise fstload.UsageError(
+            f"SGLang reads {source.model_or_path} in Mistral's own format, which the plug-in doesn't load. "
+            "Use --load-format mistral."
+        )

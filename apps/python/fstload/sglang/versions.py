@@ -17,6 +17,7 @@ _FUNCTIONS = {
     f"{_LOADER}:DefaultModelLoader.load_weights_and_postprocess": ("model", "weights", "target_device"),
     f"{_LOADER}:DefaultModelLoader.load_weights_only": ("model", "weights", "target_device"),
     f"{_LOADER}:DefaultModelLoader.postprocess_weights": ("model", "target_device"),
+    "sglang.srt.hf_transformers.mistral_utils:is_mistral_native_checkpoint": ("model_path", "revision"),
     "sglang.srt.model_loader.utils:should_async_load": ("weight",),
 }
 
