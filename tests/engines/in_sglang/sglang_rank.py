@@ -88,7 +88,10 @@ def update(loaded, old_folder, new_folder, extra):
         get_model_runner=lambda: runner,
     )
     unprocessed = staticmethod(lambda model, target_device: None)
-    with get_model().override(**settings), patch.object(loaders.DefaultModelLoader, "postprocess_weights", unprocessed):
+    with (
+        get_model().override(**settings),
+        patch.object(loaders.DefaultModelLoader, "postprocess_weights", unprocessed),
+    ):
         return updater.update_weights_from_disk(str(new_folder), "fst")
 
 
