@@ -36,6 +36,16 @@ Report describe_outputs(const LoadPlan& plan) {
   return report;
 }
 
+/// A cast only asks the config which tensors to keep in F32, and most of those are known by name alone.
+Json config_for(const Catalog& catalog, const Options& options) {
+  if (layout_needs_config(catalog, options)) return read_model_config(catalog);
+  try {
+    return options.dtype ? read_model_config(catalog) : Json{};
+  } catch (const Error&) {
+    return {};
+  }
+}
+
 }  // namespace
 
 LoadPlan make_plan(std::shared_ptr<const Catalog> checkpoint, const Options& wishes, double seconds_so_far) {
@@ -43,7 +53,7 @@ LoadPlan make_plan(std::shared_ptr<const Catalog> checkpoint, const Options& wis
   LoadPlan plan{set_up_load(std::move(checkpoint), wishes)};
   const Catalog& catalog = *plan.setup.catalog;
   const Options& options = plan.setup.options;
-  const Json config = layout_needs_config(catalog, options) ? read_model_config(catalog) : Json{};
+  const Json config = config_for(catalog, options);
   const Json rules =
       options.rules.empty() ? Json{} : read_json_file(options.rules, rules_file_limit, Failure::usage);
   plan.layout = make_layout(catalog, config, rules, options);

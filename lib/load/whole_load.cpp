@@ -101,7 +101,10 @@ WholeLoad load_whole(const std::shared_ptr<const LoadPlan>& plan, const CallerBu
   if (options.sha256) check_sha256(catalog, done, on_progress);
   if (manifest) done.check("manifest-equal", check_manifest(*manifest, loaded.tensors, layout, options));
   if (saver && !options.stream) save_resident(*plan, loaded.tensors, *saver, on_progress);
-  if (saver) done.check("saved", saver->commit(loaded.tensors));
+  if (saver) {
+    done.check("saved", saver->commit(loaded.tensors));
+    done.append(saver->diagnostics());
+  }
   if (!options.write_manifest.empty())
     done.check("manifest-written", write_manifest(loaded.tensors, catalog, layout, options));
   add_all(loaded.report, done);

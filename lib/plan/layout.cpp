@@ -94,6 +94,10 @@ Settings settings_of(const Options& options, unsigned tp, const std::string& rul
   if (!rules_digest.empty()) settings.emplace_back("rules", rules_digest);
   if (options.layout != Naming::hf) settings.emplace_back("layout", name_of(options.layout));
   if (options.dtype) settings.emplace_back("dtype", lower(name_of(*options.dtype)));
+  if (!options.keep_dtype.empty() && (options.dtype || options.quantize)) {
+    const std::set<std::string> patterns(options.keep_dtype.begin(), options.keep_dtype.end());
+    settings.emplace_back("keep-dtype", join(std::vector(patterns.begin(), patterns.end()), ",", SIZE_MAX));
+  }
   if (options.fp8 == Fp8::fnuz) settings.emplace_back("fp8", name_of(options.fp8));
   if (options.dequantize) settings.emplace_back("dequantize", "true");
   if (options.quantize) {
@@ -267,8 +271,8 @@ bool layout_needs_config(const Catalog& catalog, const Options& options) {
          options.dequantize || options.quantize || options.pad_rows;
 }
 
-Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_rules,
-                   const Options& options) {
+Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_rules, const Options& options,
+                   Planner planner) {
   using namespace plan;
   check_options(catalog, options);
   Layout layout;
@@ -296,7 +300,7 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
     for (Rule& rule : rules.rules) rule.in_out = false;  // they were transposed when they were saved
   }
   const Layers layers(catalog, rules);
-  LayoutState state{catalog, options, selection, model_config, rules, layers, layout};
+  LayoutState state{catalog, options, selection, model_config, rules, layers, layout, planner};
   report_unused(state, users_rules);
   const bool for_vllm = layout.fused;
   convert(state, for_vllm ? choose_for_vllm(state) : choose(state));

@@ -111,10 +111,13 @@ bool is_left_out(const Layout& layout, const Selection& selection, const std::st
 /// Whether make_layout will look at the config. A plain load doesn't, so a broken config can't stop it.
 bool layout_needs_config(const Catalog& catalog, const Options& options);
 
+/// Whose decisions a layout follows. Release 0.1's are kept so that its manifests can still be checked.
+enum class Planner : std::uint8_t { current, release_0_1 };
+
 /// Lays out options.rank, or every rank. The caller has resolved a launcher's rank and Fp8::automatic, and
 /// has read the config and the file of options.rules; either is a null value if there is none. An impossible
 /// request throws Error (usage). The catalog must outlive the result.
-Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_rules,
-                   const Options& options);
+Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_rules, const Options& options,
+                   Planner planner = Planner::current);
 
 }  // namespace fst

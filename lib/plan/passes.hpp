@@ -57,6 +57,7 @@ struct LayoutState {
   const RuleSet& rules;
   const Layers& layers;
   Layout& layout;
+  Planner planner;
   std::vector<ConvertedTensor> tensors;
   std::vector<OutputRecipe> recipes;
 

@@ -118,6 +118,8 @@ class FolderSaver final : public Saver {
                        format_bytes(set_.total_bytes()), format_count(set_.saved_files().size(), "file"));
   }
 
+  [[nodiscard]] const Diagnostics& diagnostics() const override { return diagnostics_; }
+
  private:
   using OpenedFile = std::pair<std::uint32_t, std::shared_ptr<const File>>;
   static constexpr std::size_t most_open_files = 16;
@@ -256,6 +258,7 @@ class FolderSaver final : public Saver {
   const Layout& layout_;
   const Options& options_;
   fs::path target_;
+  Diagnostics diagnostics_;
   SavedSet set_;
   std::vector<ModelFile> model_files_;
   std::vector<std::atomic<std::uint32_t>> linear_crcs_;  ///< by output

@@ -20,6 +20,9 @@ class Saver : public Sink {
   /// `tensors` matches Layout::outputs. Throws Error (integrity) if the bytes written differ from a tensor's
   /// checksum; else makes the files durable, puts them in place and gives a line for the report.
   virtual std::string commit(std::span<const Tensor> tensors) = 0;
+
+  /// What the user should know about the saved folder.
+  [[nodiscard]] virtual const Diagnostics& diagnostics() const = 0;
 };
 
 /// Refuses at once, before any data is read, if the folder can't or mustn't be written. The arguments must

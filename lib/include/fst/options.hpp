@@ -70,9 +70,11 @@ struct Options {
   /// list chooses nothing. The commands have no such option.
   std::optional<std::vector<std::string>> names;
   Share share = Share::automatic;
+  std::vector<std::string> keep_dtype;
+  bool guess = false;
 
   /// Sets an option from text, as in set("chunk-size", "2MiB") or set("ep", "true"). Underscores may stand
-  /// for dashes; include and exclude append. Throws Error (usage) for an unknown name or a bad value.
+  /// for dashes; repeatable options append. Throws Error (usage) for an unknown name or a bad value.
   void set(std::string_view name, std::string_view value);
 };
 

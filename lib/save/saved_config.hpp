@@ -1,0 +1,20 @@
+// Makes a saved model's config describe the tensors as they were converted.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "fst/options.hpp"
+#include "plan/layout.hpp"
+
+namespace fst {
+
+/// Whether a file of the source describes a quantisation that the layout replaces or undoes.
+bool is_outdated_by_conversion(std::string_view file_name, const Layout& layout);
+
+/// The new text of the config.json at `path`, or nothing if the layout changes nothing that it tells of.
+std::optional<std::string> converted_config(const std::string& path, const Layout& layout,
+                                            const Options& options);
+
+}  // namespace fst
