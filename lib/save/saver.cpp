@@ -12,6 +12,7 @@
 #include "checkpoint/file_name.hpp"
 #include "ops/crc.hpp"
 #include "save/model_files.hpp"
+#include "save/saved_index.hpp"
 #include "save/saved_set.hpp"
 #include "save/staging.hpp"
 #include "sys/fail.hpp"
@@ -59,6 +60,8 @@ class FolderSaver final : public Saver {
         set_(catalog, layout, options, part_bytes),
         model_files_(read_model_files(catalog, layout, options)),
         linear_crcs_(layout.outputs.size()) {
+    if (layout.tp == 1 && !has_vllm_layout(catalog, layout))
+      model_files_.push_back({.name = "model.safetensors.index.json", .contents = saved_index(layout, set_)});
     refuse_input_folder();
     files_to_replace();
     staging_.emplace(target_, layout_.has_all_ranks() ? std::nullopt : std::optional(layout.ranks.at(0)));

@@ -32,7 +32,7 @@ def test_the_reference_reads_what_was_loaded(fst, model, out):
         assert (8 + struct.unpack("<Q", path.read_bytes()[:8])[0]) % 4096 == 0
         assert re.fullmatch("[0-9a-f]+", notes.pop("fst.rank_digest"))
         assert "tp=4" in notes.pop("fst.settings")
-        assert notes == {
+        assert {key: value for key, value in notes.items() if not key.startswith("fst.origin")} == {
             "format": "pt",
             "fst.version": "1",
             "fst.tp": "4",
@@ -137,7 +137,7 @@ def test_config_and_tokenizer_files_are_copied_as_they_are(fst, model, tmp_path,
     for name in [*wanted[3:], "pytorch_model.bin", "pytorch_model.bin.index.json", "diary.txt"]:
         (model / name).write_text("{}")
     fst.report(model, "--save", out)
-    assert sorted(os.listdir(out)) == sorted([*wanted, shard(0)])
+    assert sorted(os.listdir(out)) == sorted([*wanted, shard(0), "model.safetensors.index.json"])
     for name in wanted:
         assert (out / name).read_bytes() == (model / name).read_bytes() and not (out / name).is_symlink()
 

@@ -67,6 +67,7 @@ struct SaveCase : TemporaryFolder {
     std::map<std::string, std::string> found;
     std::size_t files = 0;
     for (const auto& entry : std::filesystem::directory_iterator(options.save)) {
+      if (entry.path().extension() != ".safetensors") continue;
       std::string bytes(entry.file_size(), '\0');
       File::open(entry.path(), Failure::system).read(0, std::as_writable_bytes(std::span(bytes)));
       std::uint64_t length = 0;
