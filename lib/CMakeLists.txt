@@ -15,7 +15,7 @@ fst_layer(schedule USES plan)
 fst_layer(pipeline USES schedule backends)
 fst_layer(report USES options PUBLISHES report system)
 fst_layer(verify USES pipeline PUBLISHES report LIBRARIES OpenSSL::Crypto)
-fst_layer(save USES pipeline)
+fst_layer(save USES verify)
 fst_layer(load USES devices verify save report)
 fst_layer(api USES load PUBLISHES fst)
 # fst-bench loads through the public API, and measures its ceilings with the lower layers.

@@ -1,5 +1,4 @@
-#include <ranges>
-#include <unordered_set>
+#include <algorithm>
 
 #include "api/state.hpp"
 #include "sys/stopwatch.hpp"
@@ -31,18 +30,11 @@ std::vector<StoredTensor> Checkpoint::tensors() const {
 }
 
 std::optional<std::vector<std::pair<std::string, std::string>>> Checkpoint::metadata() const {
-  std::optional<std::vector<std::pair<std::string, std::string>>> merged;
-  std::unordered_set<std::string_view> seen;
-  for (const auto& entries : state_->catalog->metadata) {
-    if (!entries) continue;
-    if (!merged) merged.emplace();
-    // Backwards, since of a name that one file repeats, the last counts.
-    const std::size_t before = merged->size();
-    for (const auto& [name, value] : std::views::reverse(*entries)) {
-      if (seen.insert(name).second) merged->emplace_back(name, value);
-    }
-    std::reverse(merged->begin() + static_cast<std::ptrdiff_t>(before), merged->end());
-  }
+  const Catalog& catalog = *state_->catalog;
+  if (std::ranges::none_of(catalog.metadata, [](const auto& entries) { return entries.has_value(); }))
+    return std::nullopt;
+  std::vector<std::pair<std::string, std::string>> merged;
+  for (const MetadataEntry* entry : merged_metadata(catalog)) merged.emplace_back(entry->name, entry->value);
   return merged;
 }
 

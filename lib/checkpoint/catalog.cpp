@@ -1,6 +1,8 @@
 #include "checkpoint/catalog.hpp"
 
 #include <algorithm>
+#include <ranges>
+#include <unordered_set>
 #include <utility>
 
 #include "checkpoint/discover.hpp"
@@ -122,6 +124,21 @@ Catalog open_catalog(const std::vector<std::string>& paths, const Options& optio
   const bool known_unique = catalog.files.size() == 1 || (sets.size() == 1 && sets[0].index);
   if (!known_unique) refuse_repeated_names(catalog);
   return catalog;
+}
+
+std::vector<const MetadataEntry*> merged_metadata(const Catalog& catalog) {
+  std::vector<const MetadataEntry*> merged;
+  std::unordered_set<std::string_view> seen;
+  for (const auto& entries : catalog.metadata) {
+    if (!entries) continue;
+    // Backwards, since of a name that one file repeats, the last counts.
+    const auto before = std::ssize(merged);
+    for (const MetadataEntry& entry : std::views::reverse(*entries)) {
+      if (seen.insert(entry.name).second) merged.push_back(&entry);
+    }
+    std::reverse(merged.begin() + before, merged.end());
+  }
+  return merged;
 }
 
 bool has_fnuz_cache_scales(const Catalog& catalog) {

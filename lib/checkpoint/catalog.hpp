@@ -49,6 +49,14 @@ struct Catalog {
 /// ranks, rank and tp: with a rank, or a launcher's, it opens that rank alone.
 Catalog open_catalog(const std::vector<std::string>& paths, const Options& options);
 
+/// Whether the files are already split into ranks, and the options ask for no other number of them.
+inline bool keeps_saved_ranks(const Catalog& catalog, const Options& options) {
+  return catalog.saved_tp != 0 && (options.tp == 0 || options.tp == catalog.saved_tp);
+}
+
+/// The metadata of all the files, with each name once. Where files differ on a name, the first counts.
+std::vector<const MetadataEntry*> merged_metadata(const Catalog& catalog);
+
 /// Whether the KV cache's scales have been doubled for FNUZ already.
 bool has_fnuz_cache_scales(const Catalog& catalog);
 

@@ -53,7 +53,8 @@ std::optional<SaveMetadata> save_metadata_of(const Header& header) {
                       text("fst.rank_digest"),
                       optional_text("fst.settings"),
                       optional_text("fst.layout") == "vllm",
-                      optional_text("fst.cache_scales") == "fnuz"};
+                      optional_text("fst.cache_scales") == "fnuz",
+                      optional_text("fst.source_rank")};
 }
 
 }  // namespace
@@ -69,6 +70,7 @@ std::vector<MetadataEntry> entries_of(const SaveMetadata& saved) {
                                          {"fst.settings", saved.settings}};
   if (saved.vllm_layout) metadata.push_back({"fst.layout", "vllm"});
   if (saved.fnuz_cache_scales) metadata.push_back({"fst.cache_scales", "fnuz"});
+  if (!saved.source_rank.empty()) metadata.push_back({"fst.source_rank", saved.source_rank});
   return metadata;
 }
 

@@ -1,4 +1,4 @@
-// What --save records in each file's metadata. docs/saving.md describes the format.
+// What --save records in each file's metadata. docs/saved-ranks.md describes the format.
 #pragma once
 
 #include <optional>
@@ -23,9 +23,18 @@ struct SaveMetadata {
   // What was done to the tensors that their names and types don't show, and that must not be done twice.
   bool vllm_layout = false;
   bool fnuz_cache_scales = false;
+  /// If these ranks were saved from other ranks: a fingerprint of the first of those, unless it was
+  /// elsewhere.
+  std::string source_rank;
 
   /// Whether the tensors are whole and under their own names, as in any other checkpoint.
   [[nodiscard]] bool is_unsplit() const { return tp == 1 && !vllm_layout; }
+
+  /// Whether the other's ranks may be loaded beside these.
+  [[nodiscard]] bool is_of_same_set(const SaveMetadata& other) const {
+    return set == other.set && tp == other.tp &&
+           (source_rank.empty() || other.source_rank.empty() || source_rank == other.source_rank);
+  }
 };
 
 std::vector<MetadataEntry> entries_of(const SaveMetadata& saved);

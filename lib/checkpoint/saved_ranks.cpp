@@ -17,15 +17,16 @@ namespace {
 
 [[noreturn]] void refuse_mixture(const std::string& one, const std::string& other) {
   fail(Failure::checkpoint,
-       "{} and {} come from different saves. Remove the stale files, or save the ranks again into an empty "
-       "folder.",
+       "{} and {} come from different saves: of different checkpoints, such as two fine-tunes of one model, "
+       "or "
+       "with different options. Remove the stale files, or save all the ranks again from one checkpoint.",
        printable(one), printable(other));
 }
 
 bool same_save(const std::optional<SaveMetadata>& one, const std::optional<SaveMetadata>& other) {
   if (!one || !other) return !one && !other;
   const bool same_rank = one->place.rank == other->place.rank;
-  return one->set == other->set && one->tp == other->tp &&
+  return one->is_of_same_set(*other) &&
          (!same_rank || (one->rank_digest == other->rank_digest && one->parts == other->parts));
 }
 
@@ -142,6 +143,7 @@ unsigned SavedRanks::guess_tp(Catalog& catalog) const {
 
 void SavedRanks::check(std::vector<Header>& headers, Catalog& catalog) const {
   std::optional<SaveMetadata> previous;
+  std::size_t best_known = 0;  // the first file that records all that can tell sets apart
   std::map<unsigned, PartsFound> found;
   for (std::size_t i = 0; i < headers.size(); ++i) {
     const RankPart place = names_.place_of(wanted_[i]);
@@ -151,6 +153,9 @@ void SavedRanks::check(std::vector<Header>& headers, Catalog& catalog) const {
                                                    saved->place.part, saved->place.rank));
     }
     if (i > 0 && !same_save(previous, saved)) refuse_mixture(wanted_[i - 1], wanted_[i]);
+    const std::optional<SaveMetadata>& known = headers[best_known].save_metadata;
+    if (!same_save(known, saved)) refuse_mixture(wanted_[best_known], wanted_[i]);
+    if (known && known->source_rank.empty()) best_known = i;
     found[place.rank].present.insert(place.part);
     found[place.rank].expected = saved ? saved->parts : place.part + 1;
     found[place.rank].tensors += headers[i].tensors.size();

@@ -5,9 +5,11 @@
 #include <utility>
 
 #include "checkpoint/header.hpp"
+#include "save/kept_metadata.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/text.hpp"
+#include "verify/fingerprint.hpp"
 
 namespace fst {
 namespace {
@@ -52,10 +54,12 @@ std::string settings_text(const Catalog& catalog, const Layout& layout, const Op
   return earlier + (earlier.empty() || words.empty() ? "" : "; ") + join(words, " ");
 }
 
-std::string set_id(const Catalog& catalog, unsigned tp, std::string_view settings) {
+std::string set_id(const Catalog& catalog, const Options& options, unsigned tp, std::string_view settings) {
   Fingerprint id;
   id.add(tp);
   id.add(settings);
+  // The parts of a single rank are held together by its digest.
+  if (tp > 1) id.add(fingerprint_of(catalog, options));
   if (catalog.saved_tp != 0) {
     // Each host may hold only its own rank of the source, so the tensors it sees don't name the set.
     id.add(catalog.save_metadata ? catalog.save_metadata->set : "");
@@ -106,13 +110,16 @@ bool has_vllm_layout(const Catalog& catalog, const Layout& layout) {
 SavedSet::SavedSet(const Catalog& catalog, const Layout& layout, const Options& options,
                    std::uint64_t part_bytes)
     : layout_(layout),
+      kept_metadata_(kept_metadata(catalog, layout, diagnostics_)),
       shared_metadata_{.tp = layout.tp,
                        .settings = settings_text(catalog, layout, options),
                        .vllm_layout = has_vllm_layout(catalog, layout),
                        .fnuz_cache_scales = options.fp8 == Fp8::fnuz || has_fnuz_cache_scales(catalog)},
       saved_files_(fill_files(layout, part_bytes)),
       places_(layout.outputs.size()) {
-  shared_metadata_.set = set_id(catalog, layout.tp, shared_metadata_.settings);
+  shared_metadata_.set = set_id(catalog, options, layout.tp, shared_metadata_.settings);
+  if (const auto first_rank = fingerprint_of_first_rank(catalog, options))
+    shared_metadata_.source_rank = fmt::format("{:08x}", *first_rank);
   const std::vector<std::uint32_t> blank_crcs(layout.outputs.size());
   for (std::uint32_t index = 0; index < saved_files_.size(); ++index) {
     SavedFile& saved_file = saved_files_[index];
@@ -153,7 +160,8 @@ std::string SavedSet::header(const SavedFile& saved_file, std::span<const std::u
   saved.parts = siblings.size();
   saved.rank_digest = digest.hex();
 
-  std::vector<MetadataEntry> metadata = entries_of(saved);
+  std::vector<MetadataEntry> metadata = kept_metadata_;
+  std::ranges::move(entries_of(saved), std::back_inserter(metadata));
   std::vector<HeaderEntry> tensors;
   for (const std::uint32_t index : saved_file.outputs) {
     const Output& output = layout_.outputs[index];

@@ -33,10 +33,17 @@ struct SavedPlace {
 class SavedSet {
  public:
   /// A file holds at most `part_bytes` of data, or one larger tensor. The layout must outlive the set.
+  /// If there are several ranks, it reads samples of the source.
   SavedSet(const Catalog& catalog, const Layout& layout, const Options& options, std::uint64_t part_bytes);
 
   /// Equal in all processes that save ranks of the same source with the same settings.
   [[nodiscard]] const std::string& id() const { return shared_metadata_.set; }
+  /// Whether a file that another process saved is of this set.
+  [[nodiscard]] bool includes(const SaveMetadata& saved) const {
+    return shared_metadata_.is_of_same_set(saved);
+  }
+  /// What the files will lack of the source's metadata.
+  [[nodiscard]] const Diagnostics& diagnostics() const { return diagnostics_; }
   [[nodiscard]] const std::vector<SavedFile>& saved_files() const {
     return saved_files_;
   }  ///< by rank, then part
@@ -48,6 +55,8 @@ class SavedSet {
 
  private:
   const Layout& layout_;
+  Diagnostics diagnostics_;
+  std::vector<MetadataEntry> kept_metadata_;
   SaveMetadata shared_metadata_;  ///< without what differs from file to file
   std::vector<SavedFile> saved_files_;
   std::vector<SavedPlace> places_;

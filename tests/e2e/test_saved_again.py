@@ -1,10 +1,13 @@
 """What was saved or recorded, put to further use: nothing is done twice, and nothing is lost."""
 
 import json
+import os
 
 import pytest
 import torch
-from harness import write_safetensors
+from checkpoints import write_json
+from harness import write_safetensors, write_sparse
+from safetensors import safe_open
 from saving import shard
 from torch_oracle import llama, read_rank, write_tensors
 
@@ -141,3 +144,80 @@ def test_fixed_rules_never_complete_a_state_that_vllm_would_accept(fst, tmp_path
     assert "a state of its own" in fst.error(
         2, write(tmp_path / "model", config, tensors), "--layout", "vllm"
     )
+
+
+def own_metadata(path):
+    with safe_open(path, "numpy") as file:
+        return {name: value for name, value in file.metadata().items() if not name.startswith("fst.")}
+
+
+def test_the_sources_metadata_is_kept_through_every_save(fst, tmp_path):
+    first = {"format": "np", "licence": 'a "free"\none é', "step": "1", "fst.cache_scales": "fnuz"}
+    for number, metadata in enumerate([first, {"step": "2", "author": "b"}], 1):
+        path = tmp_path / f"model/model-0000{number}-of-00002.safetensors"
+        write_safetensors(path, {f"w{number}": ("U8", [1], b"x")}, metadata)
+    fst.report(tmp_path / "model", "--save", tmp_path / "a")
+    fst.report(tmp_path / "a", "--save", tmp_path / "b")
+    kept = {"format": "pt", "licence": first["licence"], "step": "1", "author": "b"}
+    for saved in (tmp_path / "a" / shard(0), tmp_path / "b" / shard(0)):
+        assert own_metadata(saved) == kept
+        assert saved.read_bytes().count(b'"fst.set"') == 1 and b"fnuz" not in saved.read_bytes()
+
+
+def test_metadata_that_is_stale_or_too_large_is_left_out(fst, tmp_path):
+    metadata = {"format": "mlx", "_quantization_metadata": "{}", "thumbnail": "\1" * 3_000_000, "title": "t"}
+    weight = ("F8_E4M3", [1, 1], b"\x38")
+    tensors = {"fc.weight": weight, "fc.weight_scale": ("F32", [], bytes(4))}
+    source = write_safetensors(tmp_path / "in/model.safetensors", tensors, metadata)
+    fst.report(source, "--dequantize", "--save", tmp_path / "out")
+    assert own_metadata(tmp_path / "out" / shard(0)) == {"format": "mlx", "title": "t"}
+
+
+def assert_ranks_do_not_mix(fst, one, other, out):
+    fst.report(one, "--tp", 2, "--rank", 0, "--save", out)
+    assert "--force" in fst.error(2, other, "--tp", 2, "--rank", 1, "--save", out)
+    fst.report(other, "--tp", 2, "--rank", 1, "--save", out, "--force")
+    for options in ([], ["--rank", 0], ["--rank", 1], ["--tp", 1]):
+        assert "different saves" in fst.error(3, out, *options)
+    fst.report(other, "--tp", 2, "--rank", 0, "--save", out, "--force")
+    assert fst.tensors(out) == fst.tensors(other, "--tp", 2)
+
+
+@pytest.mark.parametrize("saved_first", [[], ["--tp", 2]], ids=["original", "ranks"])
+def test_ranks_of_fine_tunes_that_differ_in_one_value_do_not_mix(fst, tmp_path, saved_first):
+    config, tensors = llama(64, 128, 4, 2)
+    folders = [write(tmp_path / "base", config, tensors)]
+    tensors[f"{Q}.weight"][13, 7] += 1
+    folders.append(write(tmp_path / "tuned", config, tensors))
+    if saved_first:
+        for folder in folders:
+            fst.report(folder, *saved_first, "--save", f"{folder}-ranks")
+        folders = [f"{folder}-ranks" for folder in folders]
+    assert_ranks_do_not_mix(fst, *folders, tmp_path / "out")
+
+
+def test_every_tensor_of_a_large_checkpoint_is_sampled(fst, tmp_path):
+    """The change is in the last row of the last tensor, and there is too much to read it all."""
+    tensors = {f"model.layers.{n}.mlp.up_proj.weight": ("U8", [2, 50_000]) for n in range(3000)}
+    paths = []
+    for name in ("base", "tuned"):
+        write_json(tmp_path / name / "config.json", {"model_type": "llama", "num_attention_heads": 2})
+        paths.append(write_sparse(tmp_path / name / "model.safetensors", tensors))
+    with paths[1].open("r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        file.write(b"x")
+    options = ["--tp", 2, "--stream", "--write-manifest", tmp_path / "m.json"]
+    fst.report(paths[0], *options, "--rank", 0)
+    assert "still lacks rank 0" in " ".join(fst.report(paths[1], *options, "--rank", 1)["checks"])
+
+
+def test_ranks_that_record_nothing_of_their_values_do_not_mix_when_saved_again(fst, tmp_path):
+    for name in ("base", "tuned"):
+        for rank in (0, 1):  # as vLLM saves them
+            write_safetensors(tmp_path / name / shard(rank), {"w": ("U8", [2], f"{name[0]}{rank}".encode())})
+    fst.report(tmp_path / "base", "--rank", 0, "--save", tmp_path / "out")
+    fst.report(tmp_path / "tuned", "--rank", 1, "--save", tmp_path / "out", "--force")
+    assert "different saves" in fst.error(3, tmp_path / "out")
+    (tmp_path / "base" / shard(0)).unlink()  # a host that holds only its own rank
+    fst.report(tmp_path / "base", "--rank", 1, "--save", tmp_path / "out", "--force")
+    assert len(fst.tensors(tmp_path / "out")) == 2
