@@ -139,7 +139,7 @@ constexpr std::array option_infos = {
                set_number<&O::rank, 0, 1023>},
     OptionInfo{"ep", "", "Sharding", "Give each rank whole experts", set_flag<&O::ep>},
     OptionInfo{"rules", "FILE", "Sharding", "Your own sharding rules", set_text<&O::rules>},
-    OptionInfo{"guess", "", "Sharding", "Split by common names, unchecked, as release 0.1 did",
+    OptionInfo{"guess", "", "Sharding", "Split or quantise an unknown model by names alone, unchecked",
                set_flag<&O::guess>},
     OptionInfo{"layout", "L", "Sharding", "hf (default), or vllm for its fused tensors",
                set_choice<&O::layout, naming_choices>},

@@ -66,7 +66,7 @@ void check_options(const Catalog& catalog, const Options& options) {
   refuse_if(
       options.quantize && sliced,
       "--quantize takes scales from whole weights, and this checkpoint holds ranks' slices. Quantise the "
-      "original checkpoint.");
+      "original checkpoint, or merge the ranks first with --tp 1 --save.");
   if (catalog.saved_tp != 0 && options.tp != 0 && options.tp != catalog.saved_tp) {
     fail(Failure::usage,
          "{} is already split for TP {}, so it cannot be loaded with --tp {}. Leave --tp out, or split the "

@@ -80,6 +80,8 @@ struct Layout {
   std::vector<CopyRect> rects;  ///< by output
   bool fused = false;           ///< as for vLLM, so that outputs have names of their own
   bool takes_slices = false;    ///< a caller's copies want only a part of some tensor
+  /// Tensors that no rectangle needs, and that are read all the same for their stored checksums.
+  std::vector<std::uint32_t> checked_sources;
   // These four are of the whole model, whichever ranks were laid out.
   std::set<Conversion> conversions;
   std::optional<DType> quantized_to;

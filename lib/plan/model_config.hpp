@@ -18,6 +18,7 @@ class ModelConfig {
   /// The JSON, which may be null, must outlive this object.
   explicit ModelConfig(const Json& config);
 
+  [[nodiscard]] const Json& json() const { return config_; }
   [[nodiscard]] std::string type() const;  ///< in lower case; empty if the config doesn't say
   [[nodiscard]] std::optional<std::uint64_t> heads() const;
   [[nodiscard]] std::optional<std::uint64_t> kv_heads() const;

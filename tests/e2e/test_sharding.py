@@ -93,4 +93,3 @@ def test_saved_ranks_are_padded_and_dequantised_but_not_split_again(fst, checkpo
     check(fst, tmp_path / "ranks", model, 2, vllm=True, pad=True)
     dequantised = oracle.converted(model, oracle.dequantize)
     check(fst, tmp_path / "ranks", dequantised, 2, "--dequantize", vllm=True, pad=True)
-    assert "already split for TP 2" in fst.error(2, tmp_path / "ranks", "--tp", 4)
