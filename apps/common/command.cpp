@@ -39,12 +39,14 @@ spdlog::logger& log() {
   return logger;
 }
 
-/// Another signal ends the process at once, unless it is only the echo that `timeout` sends to the group.
+/// Another signal ends the process at once, unless it is only the echo that `timeout` sends to the group, or
+/// of a kind that comes again without anyone's asking.
 void on_signal(int number) {
   static std::atomic<double> first_seconds = 0;
-  if (caught_signal.exchange(number) == 0) {
+  const bool insists = number == SIGINT || number == SIGTERM || number == SIGQUIT;
+  if (int none = 0; caught_signal.compare_exchange_strong(none, number)) {
     first_seconds = since_start.seconds();
-  } else if (first_seconds > 0 && since_start.seconds() > first_seconds + 0.2) {
+  } else if (insists && first_seconds > 0 && since_start.seconds() > first_seconds + 0.2) {
     std::signal(number, SIG_DFL);
     std::raise(number);
   }
@@ -58,10 +60,11 @@ void prepare_process() {
   // These become errors of the write that caused them.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
-  for (const int signal : {SIGINT, SIGTERM}) {
+  // What terminals, batch schedulers and limits send to end a job.
+  for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGPWR}) {
     struct sigaction action{};
     sigaction(signal, nullptr, &action);
-    if (action.sa_handler == SIG_IGN) continue;
+    if (action.sa_handler != SIG_DFL) continue;  // nohup ignores one, and a profiler may handle one
     action.sa_handler = on_signal;
     sigaction(signal, &action, nullptr);
   }

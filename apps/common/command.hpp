@@ -36,8 +36,8 @@ struct Command {
   std::function<void(const Invocation&)> run;
 };
 
-/// Parses, runs, reports any error, and gives the exit code. After SIGINT or SIGTERM, once the work has been
-/// unwound, the process ends by that signal.
+/// Parses, runs, reports any error, and gives the exit code. After a signal such as SIGINT, once the work has
+/// been unwound, the process ends by that signal.
 int run_command(const Command& command, int argc, char** argv);
 
 /// Writes a result to stdout. Throws Error (system) if it can't.
@@ -50,7 +50,7 @@ void complain(std::string_view text);
 
 bool stdout_has_color();
 
-/// Throws if SIGINT or SIGTERM has come. Long work calls it often.
+/// Throws if such a signal has come. Long work calls it often.
 void check_interrupt();
 
 /// Ends the process without unwinding, for when the kernel frees memory faster than destructors would. In a
