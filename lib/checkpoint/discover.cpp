@@ -11,6 +11,7 @@
 #include "checkpoint/hub.hpp"
 #include "checkpoint/listing.hpp"
 #include "checkpoint/paths.hpp"
+#include "checkpoint/second_name.hpp"
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
 
@@ -142,6 +143,7 @@ FileSet loose_set(std::vector<std::string> paths) {
 
 bool is_adapter_set(const FileSet& set) {
   const auto weights = classify_name(file_name_of(set.paths[0]));
+  if (weights && weights->variant == ranks_variant) return has_saved_adapter(folder_of(set.paths[0]));
   return weights && weights->variant == adapter_variant;
 }
 

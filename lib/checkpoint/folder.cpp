@@ -1,17 +1,50 @@
 #include "checkpoint/folder.hpp"
 
 #include <algorithm>
+#include <filesystem>
 #include <map>
 #include <set>
 #include <unordered_set>
 #include <utility>
 
+#include "checkpoint/header.hpp"
 #include "checkpoint/listing.hpp"
 #include "checkpoint/paths.hpp"
+#include "checkpoint/second_name.hpp"
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
+namespace {
+
+/// What a library writes instead of this index and its shards when all the tensors fit into one file.
+std::string single_file_for(std::string index) {
+  for (const std::string_view word : {".json", ".index", ".safetensors"}) {
+    if (const std::size_t at = lower(index).rfind(word); at != std::string::npos)
+      index.erase(at, word.size());
+  }
+  return index + ".safetensors";
+}
+
+/// A tensor of the index that shows that the file is only a part of the model; nothing if it is all of it.
+std::optional<std::string> lacking_tensor(const std::string& file, const FileSet& indexed,
+                                          const Source& source) {
+  const Header header = read_header(file, true, source);
+  std::unordered_set<std::string_view> unlisted;
+  for (const SourceTensor& tensor : header.tensors) unlisted.insert(tensor.name);
+  const std::unordered_set<std::string_view> held = unlisted;
+  std::optional<std::string> lacking;
+  for (const IndexEntry& entry : indexed.index->entries) {
+    unlisted.erase(entry.name);
+    if (!lacking && !held.contains(entry.name)) lacking = entry.name;
+  }
+  // A shard has only listed tensors, and an add-on has none. With both it is the model in another form, as
+  // after quantising.
+  const bool is_another_form = !unlisted.empty() && unlisted.size() < held.size();
+  return is_another_form && std::ranges::none_of(indexed.paths, is_present) ? std::nullopt : lacking;
+}
+
+}  // namespace
 
 FileSet indexed_set(const std::string& index_path) {
   if (is_missing(index_path)) {
@@ -64,8 +97,13 @@ std::vector<std::string> Folder::unfinished_downloads() const {
 
 std::string Folder::likely_variant() const {
   // vLLM copies the original's index beside the ranks that it saves.
-  if (has_variant(ranks_variant) && names_of(default_variant, false).empty())
+  if (has_variant(ranks_variant) && names_of(default_variant, false).empty()) {
+    // A copied folder has two files for a save's two names. The one that other programs read matters more.
+    if (has(adapter_file) && (has_saved_adapter(path_) || is_second_name(path_, adapter_file)))
+      return std::string(adapter_variant);
+    if (has(mistral_file) && is_second_name(path_, mistral_file)) return "consolidated";
     return std::string(ranks_variant);
+  }
   if (has_variant(default_variant)) return std::string(default_variant);
   const std::vector<std::string> models = variants(adapter_variant);
   if (models.size() > 1) {
@@ -100,6 +138,45 @@ void Folder::check_shard_numbers(const std::vector<std::string>& files) const {
   }
 }
 
+/// The single file, if the index beside it was left by an earlier save. transformers always takes that file,
+/// and vLLM always follows the index.
+std::optional<FileSet> Folder::set_despite_index(const std::string& variant, FileSet& indexed,
+                                                 Catalog& catalog) const {
+  const std::string name = single_file_for(file_name_of(indexed.index_path));
+  const std::vector<std::string>& listed = indexed.index->files;
+  if (!has(name) || listed == std::vector{name}) return std::nullopt;
+  const FileSet single{.paths = {path_in(path_, name)}};
+  const std::string index = printable(indexed.index_path);
+
+  // Ordinary weights come before saved ranks, and so before the index that was saved with those.
+  const auto is_ordinary = [&](const std::string& file) { return !rank_part_in(file) && has(file); };
+  const bool is_of_ranks = has_variant(ranks_variant) && std::ranges::none_of(listed, is_ordinary) &&
+                           (rank_part_in(listed[0]) || indexed.index->entries[0].name.empty());
+  if (!is_of_ranks && std::ranges::none_of(indexed.paths, is_missing)) {
+    if (std::ranges::binary_search(listed, name)) return std::nullopt;
+    catalog.diagnostics.warn(
+        "index-or-file",
+        fmt::format("{} is followed, as in vLLM, but transformers would load {} instead. Remove "
+                    "whichever is stale.",
+                    index, quote(name)));
+    return std::nullopt;
+  }
+  if (const auto lacking =
+          is_of_ranks ? std::nullopt : lacking_tensor(single.paths[0], indexed, *catalog.source)) {
+    indexed.hint =
+        fmt::format(" {} can't stand in, since it lacks tensor {}. Name that file to load it alone.",
+                    quote(name), quote(*lacking));
+    return std::nullopt;
+  }
+  catalog.diagnostics.warn(
+      "index-stale",
+      fmt::format("{} was left by an earlier save, so {} is loaded, as in transformers. Remove "
+                  "the index, since vLLM follows it.",
+                  index, quote(name)));
+  note_skipped(single, "beside " + quote(name), catalog, variant);
+  return single;
+}
+
 FileSet Folder::set_of(const std::string& variant, Catalog& catalog) const {
   std::vector<std::string> indexes = names_of(variant, true);
   if (std::ranges::count(indexes, "model.safetensors.index.json") > 0)
@@ -116,11 +193,12 @@ FileSet Folder::set_of(const std::string& variant, Catalog& catalog) const {
     return set;
   }
   FileSet set = indexed_set(path_in(path_, indexes[0]));
+  if (std::optional<FileSet> single = set_despite_index(variant, set, catalog)) return std::move(*single);
   note_skipped(set, "not in the index", catalog, variant);
   const auto is_indexed = [&](const std::string& name) {
     return std::ranges::binary_search(set.index->files, name);
   };
-  if (!files.empty() && std::ranges::none_of(files, is_indexed)) {
+  if (set.hint.empty() && !files.empty() && std::ranges::none_of(files, is_indexed)) {
     set.hint =
         fmt::format(" The index may be stale: the folder holds {} instead, which load if named directly.",
                     list_names(files));
@@ -141,7 +219,12 @@ FileSet Folder::choose(std::string variant, Catalog& catalog) const {
   std::set<std::string> passed_over;
   for (const WeightsName& weights : weights_) {
     const bool loaded = set.index && std::ranges::binary_search(set.index->files, weights.name);
-    if (weights.variant != variant && !weights.is_index && !loaded) passed_over.insert(weights.variant);
+    if (weights.variant == variant || weights.is_index || loaded) continue;
+    std::error_code missing;
+    const bool is_first_name =
+        weights.variant == ranks_variant &&
+        std::filesystem::equivalent(path_in(path_, weights.name), set.paths[0], missing);
+    if (!is_first_name) passed_over.insert(weights.variant);
   }
   if (!passed_over.empty()) {
     const std::string others = list_names({passed_over.begin(), passed_over.end()});

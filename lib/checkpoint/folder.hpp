@@ -1,6 +1,7 @@
 // Choosing among the files of one folder.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -37,6 +38,8 @@ class Folder {
   [[nodiscard]] std::vector<std::string> unfinished_downloads() const;
   [[nodiscard]] std::string likely_variant() const;
   [[nodiscard]] FileSet set_of(const std::string& variant, Catalog& catalog) const;
+  [[nodiscard]] std::optional<FileSet> set_despite_index(const std::string& variant, FileSet& indexed,
+                                                         Catalog& catalog) const;
   void check_shard_numbers(const std::vector<std::string>& files) const;
   [[noreturn]] void fail_without_weights() const;
 

@@ -35,6 +35,7 @@ def test_the_index_decides_and_the_rest_is_reported(fst, tmp_path):
     tensors, remarks = load(fst, tmp_path)
     assert tensors == summary(ABC)
     assert_mentions(remarks, "stale", "'b' in one.safetensors", "'unlisted'", "'model.safetensors'")
+    assert "transformers would load 'model.safetensors'" in remarks
     assert_mentions(
         remarks, "total_size says 999 bytes, but the tensors have 48", "two.safetensors.incomplete"
     )
@@ -52,11 +53,45 @@ def test_all_missing_shards_are_listed_at_once(fst, tmp_path):
     assert shards[0].name not in message
 
 
+@pytest.mark.parametrize(
+    ("index", "single"),
+    [
+        (INDEX, "model.safetensors"),
+        ("model.safetensors.index.fp16.json", "model.fp16.safetensors"),
+        ("diffusion_pytorch_model.safetensors.index.json", "diffusion_pytorch_model.safetensors"),
+        ("consolidated.safetensors.index.json", "consolidated.safetensors"),
+    ],
+)
+def test_a_complete_file_beats_an_index_whose_shards_are_gone(fst, tmp_path, index, single):
+    pattern = single.replace(".safetensors", "-{:05}-of-{:05}.safetensors")
+    write_safetensors(tmp_path / single, ABC)
+    for shard in write_sharded(tmp_path, OTHER, pattern, index):
+        shard.unlink()
+        tensors, remarks = load(fst, tmp_path)
+        assert tensors == summary(ABC)
+        assert_mentions(remarks, index, "earlier save", single)
+    assert "3 are missing" in fst.error(3, tmp_path / index)
+
+
+def test_a_file_that_may_be_only_a_part_does_not_excuse_missing_shards(fst, tmp_path):
+    shards = write_sharded(tmp_path, ABC)
+    quantized = weights("a", "b.packed", "c.packed")
+    write_safetensors(tmp_path / "model.safetensors", quantized)
+    for shard in shards[1:]:
+        shard.unlink()
+    assert_mentions(fst.error(3, tmp_path), shards[1].name, "lacks tensor 'b'")
+    shards[0].unlink()
+    assert load(fst, tmp_path)[0] == summary(quantized)
+    for part in weights("a", "c"), weights("head"):
+        write_safetensors(tmp_path / "model.safetensors", part)
+        assert_mentions(fst.error(3, tmp_path), "3 are missing", "'model.safetensors' can't stand in")
+
+
 def test_a_stale_index_points_to_what_is_there(fst, tmp_path):
     for shard in write_sharded(tmp_path, ABC):
         shard.unlink()
-    write_safetensors(tmp_path / "model.safetensors", ABC)
-    assert_mentions(fst.error(3, tmp_path), "may be stale", "'model.safetensors'")
+    write_safetensors(tmp_path / "other.safetensors", ABC)
+    assert_mentions(fst.error(3, tmp_path), "may be stale", "'other.safetensors'")
 
 
 def test_a_tensor_missing_from_its_shard(fst, tmp_path):

@@ -1,0 +1,20 @@
+// Some programs look for one file by name and read no index. For them, a save's only file has a second name.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace fst {
+
+constexpr std::string_view adapter_file = "adapter_model.safetensors";
+constexpr std::string_view mistral_file = "consolidated.safetensors";
+constexpr std::string_view model_file = "model.safetensors";
+
+/// Whether the folder's file `name` is the second name of what --save wrote there, or a copy of that, as it
+/// becomes when the folder is copied. It still is if the first name has been removed.
+bool is_second_name(const std::string& folder, std::string_view name);
+
+/// Whether the folder's configs say that the ranks saved in it are an adapter's.
+bool has_saved_adapter(const std::string& folder);
+
+}  // namespace fst
