@@ -1,74 +1,138 @@
 #include "save/model_files.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <filesystem>
 
+#include "checkpoint/paths.hpp"
 #include "save/saved_config.hpp"
-#include "save/saved_set.hpp"
+#include "save/source_files.hpp"
 #include "sys/fail.hpp"
+#include "sys/json_writer.hpp"
 #include "sys/numbers.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
 namespace {
 
-constexpr std::uint64_t model_file_limit = 256 * MiB;
+constexpr std::uint64_t edited_config_limit = 16 * MiB;
+constexpr std::size_t most_left_out_shown = 200;
 
-// A list of what to take, since a lone weights file may lie among any number of unrelated ones.
-constexpr std::string_view copied_patterns =
-    "config.json *_config.json params.json tokenizer*.json tokenizer*.model* special_tokens_map.json "
-    "added_tokens.json vocab.json vocab.txt merges.txt spiece.model sentencepiece*.model *.spm *.tiktoken "
-    "tiktoken.model tekken.json chat_template.* configuration_*.py modeling_*.py tokenization_*.py "
-    "*processing_*.py license license.* notice notice.*";
-
-// vLLM's default loader would accept fused tensors, pass over the experts among them, and serve noise. An
-// index that names a missing file stops it. Beside saved ranks, every release of fst ignores an index.
-constexpr std::string_view guard_index =
-    R"({"weight_map": {"": "vllm-cannot-load-this-folder-use-fst-vllm-shard.safetensors"}})"
-    "\n";
-
-bool is_copied(std::string_view name) {
-  const auto matches = [&](std::string_view pattern) { return glob_matches(std::string(pattern), name); };
-  return !name.starts_with('.') && !name.ends_with(".safetensors") &&
-         std::ranges::any_of(split(copied_patterns, ' '), matches);
+/// Gives the contents a piece at a time, and stops if `take` returns false.
+template <class Take>
+bool for_each_piece(const ModelFile& file, const Take& take) {
+  if (file.text) return take(0, std::as_bytes(std::span(*file.text)));
+  const File source = File::open(file.source, Failure::checkpoint);
+  const std::uint64_t size = source.identity().size;
+  std::vector<std::byte> piece;
+  for (std::uint64_t offset = 0; offset < size; offset += piece.size()) {
+    piece.resize(std::min(size - offset, 4 * MiB));
+    source.read(offset, piece);
+    if (!take(offset, piece)) return false;
+  }
+  return true;
 }
 
-std::string all_bytes_of(const File& file) {
-  std::string bytes(file.identity().size, '\0');
-  file.read(0, std::as_writable_bytes(std::span(bytes)));
-  return bytes;
+/// With no index, vLLM's default loader reads every safetensors file, and passes over what is missing or
+/// fused. An index that names a missing file stops it. Beside saved ranks, every release of fst ignores one.
+std::string guard_index(std::string_view missing_file) {
+  JsonWriter json(0);
+  json.begin_object().key("metadata").begin_object().end();
+  return json.key("weight_map").begin_object().field("", missing_file).finish();
+}
+
+std::string true_index(const Layout& layout, const SavedSet& set) {
+  std::uint64_t total_size = 0;
+  for (const SavedFile& file : set.saved_files()) total_size += file.data_bytes;
+  JsonWriter json(2);
+  json.begin_object().key("metadata").begin_object().field("total_size", total_size).end();
+  json.key("weight_map").begin_object();
+  for (const SavedFile& file : set.saved_files()) {
+    const std::string file_name = file.file_name();
+    for (const std::uint32_t output : file.outputs) json.field(layout.outputs[output].name, file_name);
+  }
+  return json.finish();
+}
+
+void add_indexes(const Layout& layout, const Convention& convention, const SavedSet& set,
+                 std::vector<ModelFile>& files) {
+  using Contents = Convention::Contents;
+  const auto add = [&](std::string_view name, std::string text) {
+    files.push_back({.name = std::string(name), .text = std::move(text)});
+  };
+  if (convention.contents == Contents::ranks) {
+    add(model_index, guard_index("vllm-cannot-load-this-folder-use-fst-vllm-shard.safetensors"));
+  } else if (convention.contents != Contents::whole) {
+    add(model_index, guard_index("only-fst-can-load-this-folder.safetensors"));
+  }
+  if (convention.needs_one_file()) return;
+  if (convention.contents == Contents::whole) add(convention.entry, true_index(layout, set));
+  if (convention.contents == Contents::partial) add(partial_index, true_index(layout, set));
+}
+
+/// `transformers_weights` names the source's files, and transformers would look for no others.
+void forget_weights_name(ModelFile& config) {
+  constexpr std::string_view key = "transformers_weights";
+  if (config.bytes() > edited_config_limit) return;
+  try {
+    const std::string text =
+        config.text ? *config.text : read_text_file(config.source, edited_config_limit, Failure::checkpoint);
+    if (lower(text).find(key) == std::string::npos) return;
+    Json json = parse_json(text, config.source, Failure::checkpoint);
+    if (std::erase_if(json.items, [&](const Json& member) { return lower(member.key) == key; }) > 0)
+      config.text = JsonWriter(json_depth_limit).value(json).finish();
+  } catch (const Error& error) {
+    if (error.failure() != Failure::checkpoint) throw;  // a broken config is copied as it is
+  }
 }
 
 }  // namespace
 
+std::uint64_t ModelFile::bytes() const { return text ? text->size() : std::filesystem::file_size(source); }
+
 bool ModelFile::is_at(const std::string& path) const {
-  std::error_code error;
-  return std::filesystem::file_size(path, error) == contents.size() &&
-         all_bytes_of(File::open(path, Failure::system)) == contents;
+  if (std::error_code error; std::filesystem::file_size(path, error) != bytes()) return false;
+  const File there = File::open(path, Failure::system);
+  std::vector<std::byte> found;
+  return for_each_piece(*this, [&](std::uint64_t offset, std::span<const std::byte> piece) {
+    found.resize(piece.size());
+    there.read(offset, found);
+    return piece.empty() || std::memcmp(found.data(), piece.data(), piece.size()) == 0;
+  });
 }
 
-std::vector<ModelFile> read_model_files(const Catalog& catalog, const Layout& layout,
-                                        const Options& options) {
-  std::vector<ModelFile> files;
-  for (const auto& entry : std::filesystem::directory_iterator(catalog.folder)) {
-    const std::string name = lower(entry.path().filename().string());
-    if (!is_copied(name) || entry.is_directory()) continue;
-    if (is_outdated_by_conversion(name, layout)) continue;
+void ModelFile::write_to(const File& file) const {
+  for_each_piece(*this, [&](std::uint64_t offset, std::span<const std::byte> piece) {
+    file.write(offset, piece);
+    return true;
+  });
+}
 
-    const File source = File::open(entry.path(), Failure::checkpoint);
-    if (source.identity().size > model_file_limit) {
-      fail(Failure::checkpoint, "{} is over the limit of {} for a config or tokenizer file. Move it away.",
-           printable(source.path()), format_bytes(model_file_limit));
+std::vector<ModelFile> choose_model_files(const Catalog& catalog, const Layout& layout,
+                                          const Options& options, const Convention& convention,
+                                          const SavedSet& set, Diagnostics& diagnostics) {
+  auto [copied, left_out] = survey_source(catalog, convention, options.save);
+  std::vector<ModelFile> files;
+  for (std::string& name : copied) {
+    // A subfolder's files describe its own weights, which are copied as they are.
+    if (name.find('/') == std::string::npos && is_outdated_by_conversion(name, layout)) {
+      left_out.push_back(std::move(name));
+      continue;
     }
-    files.push_back({entry.path().filename(), source.path(), all_bytes_of(source)});
-    if (name != "config.json") continue;
-    if (auto text = converted_config(source.path(), layout, options))
-      files.back().contents = std::move(*text);
+    ModelFile& file = files.emplace_back(name, path_in(catalog.folder, name));
+    if (lower(name) != "config.json") continue;
+    file.text = converted_config(file.source, layout, options);
+    forget_weights_name(file);
   }
-  if (has_vllm_layout(catalog, layout)) {
-    files.push_back({.name = "model.safetensors.index.json", .contents = std::string(guard_index)});
-  }
+  add_indexes(layout, convention, set, files);
   std::ranges::sort(files, {}, &ModelFile::name);
+
+  if (!left_out.empty()) {
+    for (std::string& name : left_out) name = quote(name);
+    diagnostics.note("files-left-out",
+                     fmt::format("These files of {} were not saved: {}.", printable(catalog.folder),
+                                 join(left_out, ", ", most_left_out_shown)));
+  }
   return files;
 }
 

@@ -1,26 +1,34 @@
-// The config and tokenizer files that go with saved weights.
+// The files that go with saved weights: the source's own, its config as converted, and an index.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "checkpoint/catalog.hpp"
 #include "fst/options.hpp"
 #include "plan/layout.hpp"
+#include "save/convention.hpp"
+#include "save/saved_set.hpp"
 
 namespace fst {
 
 struct ModelFile {
-  std::string name;
-  std::string source;  ///< the path it was read from, if any
-  std::string contents;
+  std::string name;                 ///< a path within the saved folder
+  std::string source;               ///< the file that it comes from, if any
+  std::optional<std::string> text;  ///< its contents, unless they are the source's
+
+  [[nodiscard]] std::uint64_t bytes() const;
 
   /// Whether the file at `path` already has these contents.
   [[nodiscard]] bool is_at(const std::string& path) const;
+  void write_to(const File& file) const;
 };
 
-/// The checkpoint's own, with config.json changed to describe what the layout converts. Fused tensors also
-/// get an index that keeps vLLM from loading them.
-std::vector<ModelFile> read_model_files(const Catalog& catalog, const Layout& layout, const Options& options);
+/// Sorted by name. Notes in `diagnostics` what is left out.
+std::vector<ModelFile> choose_model_files(const Catalog& catalog, const Layout& layout,
+                                          const Options& options, const Convention& convention,
+                                          const SavedSet& set, Diagnostics& diagnostics);
 
 }  // namespace fst

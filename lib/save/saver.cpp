@@ -1,7 +1,5 @@
 #include "save/saver.hpp"
 
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <atomic>
 #include <deque>
@@ -9,12 +7,12 @@
 #include <mutex>
 #include <ranges>
 
-#include "checkpoint/file_name.hpp"
+#include "checkpoint/listing.hpp"
 #include "ops/crc.hpp"
 #include "save/model_files.hpp"
-#include "save/saved_index.hpp"
 #include "save/saved_set.hpp"
 #include "save/staging.hpp"
+#include "save/target_folder.hpp"
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
 
@@ -36,35 +34,25 @@ auto saving_to(const std::string& folder, const Work& work) {
   }
 }
 
-bool same_file(const fs::path& a, const fs::path& b) {
-  std::error_code missing;
-  return fs::equivalent(a, b, missing);
-}
-
-fs::path resolve_target(const std::string& folder) {
-  fs::path target = fs::weakly_canonical(fs::absolute(folder));
-  if (!target.has_filename()) target = target.parent_path();
-  if (fs::exists(fs::symlink_status(target)) && !fs::is_directory(target)) {
-    fail(Failure::usage, "{} is not a folder. Give --save a folder, or a new name.", printable(folder));
-  }
-  return target;
-}
-
 class FolderSaver final : public Saver {
  public:
   FolderSaver(const Catalog& catalog, const Layout& layout, const Options& options, std::uint64_t part_bytes)
-      : catalog_(catalog),
-        layout_(layout),
+      : layout_(layout),
         options_(options),
-        target_(resolve_target(options.save)),
-        set_(catalog, layout, options, part_bytes),
-        model_files_(read_model_files(catalog, layout, options)),
+        convention_(convention_of(catalog, layout, options)),
+        set_(catalog, layout, options, convention_.has_second_name() ? UINT64_MAX : part_bytes),
         linear_crcs_(layout.outputs.size()) {
-    if (layout.tp == 1 && !has_vllm_layout(catalog, layout))
-      model_files_.push_back({.name = "model.safetensors.index.json", .contents = saved_index(layout, set_)});
-    refuse_input_folder();
-    files_to_replace();
-    staging_.emplace(target_, layout_.has_all_ranks() ? std::nullopt : std::optional(layout.ranks.at(0)));
+    if (convention_.has_second_name() && set_.saved_files().size() > 1) {
+      convention_.contents = Convention::Contents::unreadable;
+      convention_.reason = fmt::format("its tensors are too many for the one file {}", convention_.entry);
+    }
+    diagnostics_.append(set_.diagnostics());
+    warn_unless_it_opens(convention_, diagnostics_);
+    model_files_ = choose_model_files(catalog, layout, options, convention_, set_, diagnostics_);
+    target_.emplace(catalog, layout, options, convention_, set_, model_files_);
+    lock_.emplace(target_->path(), layout.has_all_ranks() ? std::nullopt : std::optional(layout.ranks.at(0)));
+    target_->changes();
+    staging_.emplace(*lock_);
     check_free_space();
     for (const SavedFile& saved_file : set_.saved_files()) {
       fs::resize_file(open_staged(saved_file.file_name()).path(),
@@ -99,20 +87,19 @@ class FolderSaver final : public Saver {
   std::string commit(std::span<const Tensor> tensors) override {
     const std::vector<std::uint32_t> crcs = checked_crcs(tensors);
     saving_to(options_.save, [&] {
-      std::vector<std::string> names;
-      for (const ModelFile& file : model_files_) {
-        if (file.is_at(target_ / file.name)) continue;
-        finish_staged(file.name, file.contents);
-        names.push_back(file.name);
-      }
-      // Backwards, since no reader takes a folder for complete without the first part of its first rank.
-      for (const SavedFile& saved_file : std::views::reverse(set_.saved_files())) {
-        finish_staged(saved_file.file_name(), set_.header(saved_file, crcs));
-        names.push_back(saved_file.file_name());
-      }
-      open_files_.clear();
-      staging_->publish(names, files_to_replace());  // asked again: a long save gives a folder time to change
+      lock_->lock_inside();
+      const std::vector<std::string> names = finish_staging(crcs);
+      // Asked again, since a long save gives a folder time to change.
+      const auto [obsolete, leftovers] = target_->changes();
+      staging_->publish(names, obsolete);
       staging_.reset();
+      lock_.reset();
+      if (leftovers.empty()) return;
+      diagnostics_.warn(
+          "files-kept",
+          fmt::format("{} still holds {}, which this save didn't write. Remove what doesn't belong "
+                      "to this model, since a library will read it.",
+                      printable(options_.save), list_names(leftovers)));
     });
     const std::string ranks = layout_.has_all_ranks()
                                   ? format_count(layout_.tp, "rank")
@@ -127,91 +114,9 @@ class FolderSaver final : public Saver {
   using OpenedFile = std::pair<std::uint32_t, std::shared_ptr<const File>>;
   static constexpr std::size_t most_open_files = 16;
 
-  [[noreturn]] void fail_over_input(const fs::path& input) const {
-    fail(
-        Failure::usage,
-        "saving to {} would write over the input ({}), which not even --force allows. Choose another folder.",
-        printable(options_.save), printable(input.string()));
-  }
-
-  void refuse_input_folder() const {
-    for (const SourceFile& file : catalog_.files) {
-      if (same_file(fs::absolute(file.path).parent_path(), target_) || Staging::holds(file.path)) {
-        fail_over_input(file.path);
-      }
-    }
-    if (same_file(catalog_.folder, target_)) fail_over_input(catalog_.folder);
-  }
-
-  void refuse_input_file(const fs::path& path) const {
-    struct stat status{};
-    if (::stat(path.c_str(), &status) != 0) return;
-    for (const SourceFile& file : catalog_.files) {
-      if (file.identity.device == status.st_dev && file.identity.inode == status.st_ino)
-        fail_over_input(file.path);
-    }
-    for (const ModelFile& file : model_files_) {
-      if (same_file(file.source, path)) fail_over_input(file.source);
-    }
-  }
-
-  /// A folder's ordinary weights are loaded in preference to its ranks, and go with its config.
-  void refuse_other_weights(const fs::path& path) const {
-    const std::string name = path.filename();
-    if (stage_part_in(name)) {
-      fail(Failure::usage,
-           "{} holds {}, of a pipeline that vLLM saved, and would not load with ranks beside it. Choose "
-           "another "
-           "folder.",
-           printable(options_.save), quote(name));
-    }
-    const std::optional<WeightsName> weights = classify_name(name);
-    if (name.starts_with('.') || !weights || weights->is_index || weights->variant != default_variant) return;
-    refuse_input_file(path);
-    fail(Failure::usage,
-         "{} holds {}, which would be loaded in place of the saved ranks. Move it away, or choose another "
-         "folder.",
-         printable(options_.save), quote(name));
-  }
-
-  /// The files in the target that this save overwrites or makes stale. Throws unless they may go.
-  std::vector<std::string> files_to_replace() const {  // NOLINT(*-use-nodiscard): also called for its checks
-    std::vector<std::string> replaced;
-    if (!fs::exists(target_)) return replaced;
-    for (const auto& entry : fs::directory_iterator(target_)) {
-      const std::string name = entry.path().filename();
-      if (const std::optional<RankPart> place = rank_part_in(name)) {
-        if (place->rank < layout_.tp && !std::ranges::binary_search(layout_.ranks, place->rank)) {
-          // Another process's to write. With --force, it may yet replace what is there.
-          if (options_.force || place->part != 0) continue;
-          const std::optional<SaveMetadata> saved = peek_save_metadata(entry.path()).value_or(std::nullopt);
-          if (saved && saved->set == set_.id()) continue;
-        }
-      } else {
-        refuse_other_weights(entry.path());
-        const auto file = std::ranges::find(model_files_, name, &ModelFile::name);
-        if (file == model_files_.end() || file->is_at(entry.path())) continue;
-      }
-      refuse_input_file(entry.path());
-      if (fs::is_directory(entry.symlink_status())) {
-        fail(Failure::usage,
-             "{} is a folder, where a file is to be saved. Move it, or choose another folder.",
-             printable(entry.path().string()));
-      }
-      replaced.push_back(name);
-    }
-    if (!replaced.empty() && !options_.force) {
-      std::ranges::sort(replaced);
-      fail(Failure::usage,
-           "{} already holds {}. Add --force to replace that output, or choose another folder.",
-           printable(options_.save), printable(join(replaced, ", ", 3)));
-    }
-    return replaced;
-  }
-
   void check_free_space() const {
     std::uint64_t needed = set_.total_bytes();
-    for (const ModelFile& file : model_files_) needed += file.contents.size();
+    for (const ModelFile& file : model_files_) needed += file.bytes();
     const fs::space_info space = fs::space(staging_->files());
     if (space.capacity != 0 && space.available < needed) {  // some FUSE mounts give no figures
       fail(Failure::system,
@@ -225,11 +130,37 @@ class FolderSaver final : public Saver {
     return File::open_for_writing(staging_->files() / name);
   }
 
-  /// Writes the start of a staged file, and makes all of it durable.
-  void finish_staged(const std::string& name, std::string_view start) const {
-    const File file = open_staged(name);
-    file.write(0, std::as_bytes(std::span(start)));
-    file.sync();
+  /// Makes all files complete and durable, and gives their names in the order in which they are to arrive.
+  std::vector<std::string> finish_staging(std::span<const std::uint32_t> crcs) {
+    open_files_.clear();
+    std::vector<std::string> names;
+    for (const ModelFile& model_file : model_files_) {
+      if (model_file.is_at(target_->path() / model_file.name)) continue;
+      fs::create_directories((staging_->files() / model_file.name).parent_path());
+      const File file = open_staged(model_file.name);
+      model_file.write_to(file);
+      file.sync();
+      names.push_back(model_file.name);
+    }
+    // Backwards, since no reader takes a folder for complete without the first part of its first rank.
+    for (const SavedFile& saved_file : std::views::reverse(set_.saved_files())) {
+      const std::string header = set_.header(saved_file, crcs);
+      const File file = open_staged(saved_file.file_name());
+      file.write(0, std::as_bytes(std::span(header)));
+      file.sync();
+      names.push_back(saved_file.file_name());
+    }
+    if (convention_.has_second_name()) {
+      const std::string second(convention_.entry);
+      std::error_code no_links;
+      fs::create_hard_link(staging_->files() / names.back(), staging_->files() / second, no_links);
+      if (no_links) {
+        fs::copy_file(staging_->files() / names.back(), staging_->files() / second);
+        open_staged(second).sync();
+      }
+      names.insert(names.end() - 1, second);
+    }
+    return names;
   }
 
   std::shared_ptr<const File> opened(std::uint32_t saved_file) {
@@ -257,14 +188,15 @@ class FolderSaver final : public Saver {
     return crcs;
   }
 
-  const Catalog& catalog_;
   const Layout& layout_;
   const Options& options_;
-  fs::path target_;
+  Convention convention_;
   Diagnostics diagnostics_;
   SavedSet set_;
   std::vector<ModelFile> model_files_;
   std::vector<std::atomic<std::uint32_t>> linear_crcs_;  ///< by output
+  std::optional<TargetFolder> target_;
+  std::optional<FolderLock> lock_;
   std::optional<Staging> staging_;
   std::mutex mutex_;
   std::deque<OpenedFile> open_files_;  ///< the most recently opened; guarded by mutex_

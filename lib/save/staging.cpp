@@ -1,13 +1,13 @@
 #include "save/staging.hpp"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstdio>
+#include <random>
+#include <set>
 #include <vector>
 
 #include "sys/fail.hpp"
@@ -19,7 +19,6 @@ namespace fs = std::filesystem;
 
 namespace {
 
-constexpr std::string_view staging_mark = ".fst-staging-";
 constexpr std::string_view whole_scope = "all";
 constexpr std::size_t most_links = 10'000;
 
@@ -28,14 +27,36 @@ void sync_folder(const fs::path& path) {
   if (folder.descriptor() >= 0) folder.sync();  // a parent can be writable without being readable
 }
 
-/// The kernel drops a lock when its process dies. A missing file, or a file system without locks, gives
-/// another error, and stops nothing.
-void lock_or_refuse(const File& file, int mode, const fs::path& target) {
-  if (::flock(file.descriptor(), mode | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    fail(Failure::usage,
-         "another process is saving the same ranks to {}. Let it finish, or choose another folder.",
-         printable(target.string()));
+/// The subfolders that hold these files, each before the one that holds it.
+std::set<fs::path, std::greater<>> subfolders_of(std::span<const std::string> names) {
+  std::set<fs::path, std::greater<>> subfolders;
+  for (const std::string& name : names) {
+    for (fs::path path = fs::path(name).parent_path(); !path.empty(); path = path.parent_path())
+      subfolders.insert(path);
   }
+  return subfolders;
+}
+
+void sync_folders(const fs::path& folder, std::span<const std::string> names) {
+  for (const fs::path& subfolder : subfolders_of(names)) sync_folder(folder / subfolder);
+  sync_folder(folder);
+}
+
+/// Those of the names that lie in a subfolder, as seen from there.
+std::vector<std::string> names_within(const std::string& subfolder, std::span<const std::string> names) {
+  std::vector<std::string> within;
+  for (const std::string& name : names) {
+    if (name.starts_with(subfolder + '/')) within.push_back(name.substr(subfolder.size() + 1));
+  }
+  return within;
+}
+
+[[noreturn]] void refuse_unlocked_staging(const fs::path& root) {
+  fail(
+      Failure::usage,
+      "{} belongs to another save of the same ranks, which may still be running. Let it finish or, if it has "
+      "ended, remove that folder.",
+      printable(root.string()));
 }
 
 bool exchange_names(const fs::path& a, const fs::path& b) {
@@ -59,8 +80,8 @@ bool mirror_folder(const fs::path& folder, const fs::path& copy, std::span<const
     if (links_left-- == 0) return false;
     std::error_code error;
     if (fs::is_directory(entry.symlink_status())) {
-      if (!fs::create_directory(copy / name, error) || !mirror_folder(entry, copy / name, {}, links_left))
-        return false;
+      fs::create_directory(copy / name, error);
+      if (error || !mirror_folder(entry, copy / name, names_within(name, left_out), links_left)) return false;
     } else {
       fs::create_hard_link(entry, copy / name, error);
       if (error && error != std::errc::file_exists) return false;
@@ -75,68 +96,72 @@ bool mirror_folder(const fs::path& folder, const fs::path& copy, std::span<const
 
 }  // namespace
 
-Staging::Staging(fs::path target, std::optional<unsigned> rank)
-    : target_(std::move(target)), scope_(rank ? fmt::format("rank-{}", *rank) : whole_scope) {
-  const fs::path parent = target_.parent_path();
-  fs::create_directories(parent);
-  clear_abandoned(parent, prefix_beside());
-  if (fs::exists(target_)) {
-    clear_abandoned(target_, std::string(staging_mark));
-    root_ = target_ / (std::string(staging_mark) + scope_);
-  } else {
-    root_ = parent / (prefix_beside() + scope_);
+Staging::Staging(const FolderLock& lock)
+    : target_(lock.target()),
+      scope_(lock.rank() ? fmt::format("rank-{}", *lock.rank()) : whole_scope),
+      files_name_(fmt::format("files-{:08x}", std::random_device()())) {
+  if (lock.is_held()) {
+    std::error_code gone;  // several ranks may clear the same leftovers at once
+    for (const fs::path& abandoned : overlapping_folders()) fs::remove_all(abandoned, gone);
   }
-  fs::create_directory(root_);
-  lock_ = File::open_for_writing(root_ / "lock");
-  lock_or_refuse(lock_, LOCK_EX, target_);
-  fs::create_directory(files());
+  root_ = fs::exists(target_) ? target_ / (std::string(staging_mark) + scope_)
+                              : target_.parent_path() / (staging_prefix_beside(target_) + scope_);
+  if (!fs::create_directory(root_)) refuse_unlocked_staging(root_);
+  try {
+    // Each process makes its folder before it looks for others, so of two at least one sees the other.
+    for (const fs::path& other : lock.is_held() ? std::vector<fs::path>() : overlapping_folders()) {
+      if (other != root_) refuse_unlocked_staging(other);
+    }
+    fs::create_directory(files());
+  } catch (...) {
+    ::rmdir(root_.c_str());
+    throw;
+  }
 }
 
 Staging::~Staging() {
   std::error_code ignored;
   fs::remove_all(files(), ignored);
-  lock_ = {};  // NFS keeps a name for an open file, so its folder could not be removed
-  fs::remove_all(root_, ignored);
+  fs::remove_all(root_ / "replaced", ignored);
+  fs::remove(root_, ignored);
 }
 
 bool Staging::holds(const fs::path& path) {
   return fs::weakly_canonical(path).string().find(staging_mark) != std::string::npos;
 }
 
-std::string Staging::prefix_beside() const {
-  constexpr std::size_t room_in_a_name = 220;
-  return fmt::format(".{}{}", target_.filename().string().substr(0, room_in_a_name), staging_mark);
-}
-
-/// Other ranks' staging is left alone even if it looks abandoned: their hosts' locks may not show here.
-void Staging::clear_abandoned(const fs::path& folder, const std::string& prefix) const {
-  for (const auto& entry : fs::directory_iterator(folder, fs::directory_options::skip_permission_denied)) {
-    const std::string name = entry.path().filename();
-    if (!name.starts_with(prefix)) continue;
-    const std::string scope = name.substr(prefix.size());
-    const bool overlaps =
-        scope == scope_ || scope == whole_scope || (scope_ == whole_scope && scope.starts_with("rank-"));
-    if (!overlaps) continue;
-    // Several ranks may clear the same leftovers at once, so what has just gone is no error.
-    std::error_code gone;
-    const File held(::open((entry.path() / "lock").c_str(), O_RDONLY | O_CLOEXEC), name);
-    lock_or_refuse(held, LOCK_SH, target_);
-    fs::remove_all(entry.path(), gone);
-  }
+/// The staging folders of any of the same ranks. Those of other ranks are no concern, even if abandoned.
+std::vector<fs::path> Staging::overlapping_folders() const {
+  std::vector<fs::path> found;
+  const auto look_in = [&](const fs::path& folder, std::string_view prefix) {
+    std::error_code unlistable;
+    for (const auto& entry : fs::directory_iterator(folder, unlistable)) {
+      const std::string name = entry.path().filename();
+      if (!name.starts_with(prefix)) continue;
+      const std::string scope = name.substr(prefix.size());
+      if (scope == scope_ || scope == whole_scope || (scope_ == whole_scope && scope.starts_with("rank-")))
+        found.push_back(entry.path());
+    }
+  };
+  look_in(target_, staging_mark);
+  look_in(target_.parent_path(), staging_prefix_beside(target_));
+  return found;
 }
 
 /// Swaps the target for the staged folder, having linked into it all that is to stay. False where that is
 /// impossible (a mount point, NFS, a read-only parent) or would disturb the working directory.
-bool Staging::exchange_folder(std::span<const std::string> obsolete) {
+bool Staging::exchange_folder(std::span<const std::string> names, std::span<const std::string> obsolete) {
   std::error_code error;
   if (fs::equivalent(target_, ".", error)) return false;
-  const fs::path beside = target_.parent_path() / (prefix_beside() + scope_);
+  const fs::path beside = target_.parent_path() / (staging_prefix_beside(target_) + scope_);
   if (std::rename(root_.c_str(), beside.c_str()) != 0) return false;
   root_ = beside;
 
   std::vector<fs::path> subfolders;
   for (const auto& entry : fs::directory_iterator(target_)) {
-    if (fs::is_directory(entry.symlink_status())) subfolders.push_back(entry.path().filename());
+    const std::string name = entry.path().filename();
+    const bool changes = !names_within(name, names).empty() || !names_within(name, obsolete).empty();
+    if (fs::is_directory(entry.symlink_status()) && !changes) subfolders.emplace_back(name);
   }
   if (obsolete.empty() && !subfolders.empty()) return false;  // nothing can be lost, so leave them alone
   std::size_t links_left = most_links;
@@ -155,10 +180,15 @@ void Staging::rename_files(const fs::path& from, std::span<const std::string> na
   if (!one_step) {
     if (fs::remove(target_ / last)) sync_folder(target_);
     for (const std::string& name : obsolete) {
-      if (std::ranges::count(names, name) == 0) fs::remove(target_ / name);
+      // Old weights that have a second name would load with the new config.
+      const bool is_weights = scope_ == whole_scope && name.ends_with(".safetensors");
+      if (is_weights || std::ranges::count(names, name) == 0) fs::remove(target_ / name);
     }
-    for (const std::string& name : names.first(names.size() - 1)) fs::rename(from / name, target_ / name);
-    sync_folder(target_);
+    for (const std::string& name : names.first(names.size() - 1)) {
+      fs::create_directories((target_ / name).parent_path());
+      fs::rename(from / name, target_ / name);
+    }
+    sync_folders(target_, names);
   }
   fs::rename(from / last, target_ / last);
   sync_folder(target_);
@@ -171,11 +201,12 @@ void Staging::replace_files(std::span<const std::string> names, std::span<const 
   fs::create_directory(replaced);
   std::vector<std::string> kept;
   for (const std::string& name : obsolete) {
+    fs::create_directories((replaced / name).parent_path());
     std::error_code error;  // another rank has removed it, or the file system has no hard links
     fs::create_hard_link(target_ / name, replaced / name, error);
     if (!error) kept.push_back(name);
   }
-  sync_folder(replaced);
+  sync_folders(replaced, kept);
   try {
     rename_files(files(), names, obsolete);
   } catch (const std::exception&) {
@@ -190,14 +221,16 @@ void Staging::replace_files(std::span<const std::string> names, std::span<const 
 
 void Staging::publish(std::span<const std::string> names, std::span<const std::string> obsolete) {
   bool done = false;
+  if (scope_ == whole_scope) sync_folders(files(), names);
   if (scope_ == whole_scope && !fs::exists(target_)) {
-    sync_folder(files());
     fs::rename(files(), target_);
     done = true;
   } else if (scope_ == whole_scope) {
-    done = exchange_folder(obsolete);
+    done = exchange_folder(names, obsolete);
   }
   if (!done) replace_files(names, obsolete);
+  for (const fs::path& subfolder : subfolders_of(obsolete))
+    ::rmdir((target_ / subfolder).c_str());  // if empty
   sync_folder(target_.parent_path());
 }
 

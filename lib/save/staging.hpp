@@ -2,11 +2,11 @@
 #pragma once
 
 #include <filesystem>
-#include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
-#include "sys/file.hpp"
+#include "save/folder_lock.hpp"
 
 namespace fst {
 
@@ -14,9 +14,9 @@ namespace fst {
 /// calls throw std::filesystem::filesystem_error.
 class Staging {
  public:
-  /// Stages one rank, or the whole folder. It clears what dead processes left of either, and throws Error
-  /// (usage) if a live one is writing the same. `target` is absolute, with no links in it.
-  Staging(std::filesystem::path target, std::optional<unsigned> rank);
+  /// Stages the ranks of the lock, which must outlive this object. It clears what dead processes left of
+  /// them. On a file system without locks it can't know them for dead, and throws Error (usage).
+  explicit Staging(const FolderLock& lock);
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
   ~Staging();
@@ -24,16 +24,16 @@ class Staging {
   /// Whether a path leads through any staging folder.
   static bool holds(const std::filesystem::path& path);
 
-  [[nodiscard]] std::filesystem::path files() const { return root_ / "files"; }
+  [[nodiscard]] std::filesystem::path files() const { return root_ / files_name_; }
 
-  /// Puts the staged files `names` into the target, and removes the files `obsolete` from it. Where that
-  /// can't be one step, the last name is missing for as long as old and new files are mixed.
+  /// Puts the staged files `names` into the target, and removes the files `obsolete` from it. Both may be
+  /// in subfolders. Where that can't be one step, the last name is missing for as long as old and new files
+  /// are mixed.
   void publish(std::span<const std::string> names, std::span<const std::string> obsolete);
 
  private:
-  [[nodiscard]] std::string prefix_beside() const;
-  void clear_abandoned(const std::filesystem::path& folder, const std::string& prefix) const;
-  bool exchange_folder(std::span<const std::string> obsolete);
+  [[nodiscard]] std::vector<std::filesystem::path> overlapping_folders() const;
+  bool exchange_folder(std::span<const std::string> names, std::span<const std::string> obsolete);
   void rename_files(const std::filesystem::path& from, std::span<const std::string> names,
                     std::span<const std::string> obsolete) const;
   void replace_files(std::span<const std::string> names, std::span<const std::string> obsolete) const;
@@ -41,7 +41,8 @@ class Staging {
   std::filesystem::path target_;
   std::string scope_;
   std::filesystem::path root_;
-  File lock_;
+  /// Random, so that where each host sees only its own locks, two processes still never share a file.
+  std::string files_name_;
 };
 
 }  // namespace fst

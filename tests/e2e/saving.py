@@ -2,8 +2,11 @@
 
 import json
 import resource
+import shutil
+import subprocess
 
 import numpy as np
+import pytest
 from harness import write_safetensors
 
 CONFIG = {
@@ -59,3 +62,19 @@ def hidden(out):
 
 def limit(kind, most):
     return lambda: resource.setrlimit(kind, (most, most))
+
+
+def tree(folder):
+    """The bytes of every file at any depth, hidden or not, by its path within the folder."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def remarks(report):
+    """The text of each diagnostic, by its code."""
+    return {one["code"]: one["text"] for one in report["diagnostics"]}
+
+
+def require_strace():
+    command = ["strace", "-e", "trace=none", "true"]
+    if not shutil.which("strace") or subprocess.run(command, check=False, capture_output=True).returncode:
+        pytest.skip("needs strace, and permission to trace")

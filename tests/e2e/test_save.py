@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from checkpoints import INDEX
 from harness import crc, read_safetensors, summary, write_safetensors
 from safetensors import safe_open
 from saving import CONFIG, files, hidden, limit, shard, write_model
@@ -24,7 +25,7 @@ def metadata(path):
 
 def test_the_reference_reads_what_was_loaded(fst, model, out):
     loaded = fst.tensors(model, "--tp", 4, "--save", out)
-    assert sorted(os.listdir(out)) == ["config.json", *map(shard, range(4)), "tokenizer.json"]
+    assert sorted(os.listdir(out)) == ["config.json", *map(shard, range(4)), INDEX, "tokenizer.json"]
     for rank in range(4):
         path = out / shard(rank)
         tensors, notes = read_safetensors(path), metadata(path)
@@ -134,10 +135,10 @@ def test_config_and_tokenizer_files_are_copied_as_they_are(fst, model, tmp_path,
     (tmp_path / "blob").write_bytes(b"\0\xff pieces")
     (model / "tokenizer.model").symlink_to(tmp_path / "blob")
     wanted = ["config.json", "tokenizer.json", "tokenizer.model", "merges.txt", "generation_config.json"]
-    for name in [*wanted[3:], "pytorch_model.bin", "pytorch_model.bin.index.json", "diary.txt"]:
+    for name in [*wanted[3:], "pytorch_model.bin", "pytorch_model.bin.index.json"]:
         (model / name).write_text("{}")
     fst.report(model, "--save", out)
-    assert sorted(os.listdir(out)) == sorted([*wanted, shard(0), "model.safetensors.index.json"])
+    assert sorted(os.listdir(out)) == sorted([*wanted, shard(0), INDEX])
     for name in wanted:
         assert (out / name).read_bytes() == (model / name).read_bytes() and not (out / name).is_symlink()
 

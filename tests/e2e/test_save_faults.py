@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 from harness import write_safetensors
-from saving import files, hidden, limit, shard, write_model
+from saving import files, hidden, limit, require_strace, shard, write_model
 
 
 def works(*command):
@@ -20,8 +20,7 @@ def works(*command):
 
 def interrupted_saves(fst, tmp_path, fault, arguments, reset, cwd=None):
     """Meets each call that changes the disk with `fault`, in turn, and yields each run that this stopped."""
-    if not works("strace", "-e", "trace=none", "true"):
-        pytest.skip("needs strace, and permission to trace")
+    require_strace()
     for calls in [
         "/^mkdir",
         "/truncate",

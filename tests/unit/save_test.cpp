@@ -187,6 +187,21 @@ TEST_CASE("a save in progress is not taken for abandoned") {
   CHECK(save.check_files() == 1);
 }
 
+TEST_CASE("an index names the part of each tensor, and an adapter is never cut into parts") {
+  for (const bool adapter : {false, true}) {
+    SaveCase save(1);
+    save.catalog.adapter = adapter;
+    for (unsigned i = 0; i < 3; ++i) save.add(0, DType::u8, 600);
+    const auto saver = make_saver(save.catalog, save.layout, save.options, 1000);
+    for (unsigned i = 0; i < 3; ++i) saver->write(save.piece(i, 0, 600));
+    saver->commit(save.tensors());
+    const std::string entry = adapter ? "adapter_model.safetensors" : "model.safetensors.index.json";
+    const Catalog saved = open_catalog({save.root / "out" / entry}, {});
+    CHECK(saved.tensors.size() == 3);
+    CHECK(saved.files.size() == (adapter ? 1 : 3));
+  }
+}
+
 TEST_CASE("output that appears during a save still needs --force") {
   SaveCase save(1);
   const auto saver = make_saver(save.catalog, save.layout, save.options);
