@@ -25,9 +25,28 @@ std::string_view kind_of_file(mode_t mode) {
 }
 
 [[noreturn]] void fail_write(const std::string& path, int error) {
+  if (error == EMFILE || error == ENFILE)
+    fail(Failure::system, "{}: cannot write: {}. Raise `ulimit -n`.", printable(path), errno_text(error));
   const bool full = error == ENOSPC || error == EDQUOT || error == EFBIG;
   fail(Failure::system, "{}: cannot write: {}. {}", printable(path), errno_text(error),
        full ? "Free some space or choose another place." : "Check the folder, or choose another place.");
+}
+
+FileIdentity identity_in(const struct stat& status) {
+  const auto nanoseconds = [](const timespec& time) { return (time.tv_sec * 1'000'000'000) + time.tv_nsec; };
+  return {.device = status.st_dev,
+          .inode = status.st_ino,
+          .size = static_cast<std::uint64_t>(status.st_size),
+          .modified_ns = nanoseconds(status.st_mtim),
+          .changed_ns = nanoseconds(status.st_ctim),
+          .attributes = {status.st_mode, status.st_uid, status.st_gid, status.st_nlink}};
+}
+
+/// Opening, unlike stat, makes NFS ask its server. It creates nothing.
+bool is_still_at_its_path(const File& file) {
+  const File found(::open(file.path().c_str(), O_WRONLY | O_CLOEXEC), file.path());
+  if (found.descriptor() < 0 && errno != ENOENT) fail_write(file.path(), errno);
+  return found.descriptor() >= 0 && found.identity().inode == file.identity().inode;
 }
 
 }  // namespace
@@ -74,8 +93,7 @@ File File::open_for_writing(const std::string& path) {
 FileIdentity File::identity() const {
   struct stat status{};
   if (::fstat(descriptor_, &status) != 0) fail_read(path_, 0, errno);
-  return {status.st_dev, status.st_ino, static_cast<std::uint64_t>(status.st_size),
-          (status.st_mtim.tv_sec * 1'000'000'000) + status.st_mtim.tv_nsec};
+  return identity_in(status);
 }
 
 void File::read(std::uint64_t offset, std::span<std::byte> into) const {
@@ -102,6 +120,11 @@ void File::sync() const {
   if (::fsync(descriptor_) != 0) fail_write(path_, errno);
 }
 
+std::optional<FileIdentity> identity_at(const std::string& path) {
+  struct stat status{};
+  return ::stat(path.c_str(), &status) == 0 ? std::optional(identity_in(status)) : std::nullopt;
+}
+
 void fail_read(const std::string& path, std::uint64_t offset, int error) {
   if (error == 0) {
     fail(Failure::system,
@@ -113,29 +136,42 @@ void fail_read(const std::string& path, std::uint64_t offset, int error) {
        printable(path), offset, errno_text(error));
 }
 
-std::string read_text_file(const std::string& path, std::uint64_t limit_bytes, Failure failure) {
-  const File file = File::open(path, failure);
+TextFile open_text_file(const std::string& path, Failure failure) {
+  constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
+  File file = File::open(path, failure);
   const std::uint64_t size = file.identity().size;
-  if (size > limit_bytes) {
-    fail(failure, "{} has {} bytes, over the limit of {} for such a file. Check that it is the right file.",
-         printable(path), size, limit_bytes);
-  }
-  std::string text;
-  text.reserve(size + 128);  // a JSON parser's padding then needs no copy
-  text.resize(size);
-  file.read(0, std::as_writable_bytes(std::span(text)));
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
+  std::string start(std::min<std::uint64_t>(size, byte_order_mark.size()), '\0');
+  file.read(0, std::as_writable_bytes(std::span(start)));
+  if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) {
     fail(failure, "{} is saved as UTF-16. Save it as UTF-8.", printable(path));
   }
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  return {std::move(file), {start == byte_order_mark ? start.size() : 0, size}};
+}
+
+std::string read_text_file(const std::string& path, std::uint64_t limit_bytes, Failure failure) {
+  const auto [file, range] = open_text_file(path, failure);
+  if (range.end > limit_bytes) {
+    fail(failure, "{} has {} bytes, over the limit of {} for such a file. Check that it is the right file.",
+         printable(path), range.end, limit_bytes);
+  }
+  std::string text;
+  text.reserve(range.size() + 128);  // a JSON parser's padding then needs no copy
+  text.resize(range.size());
+  file.read(range.begin, std::as_writable_bytes(std::span(text)));
   return text;
 }
 
 void replace_file(const std::string& path, std::string_view text) {
+  replace_file(path, [&] { return std::string(std::exchange(text, {})); });
+}
+
+void replace_file(const std::string& path, const std::function<std::string()>& next_piece) {
   namespace fs = std::filesystem;
   std::error_code error;
   if (fs::is_other(fs::status(path, error))) {
-    if (!(std::ofstream(path) << text << std::flush)) fail_write(path, errno);
+    std::ofstream out(path);
+    for (std::string piece; out && !(piece = next_piece()).empty();) out << piece;
+    if (!out.flush()) fail_write(path, errno);
     return;
   }
   const std::string target = fs::weakly_canonical(path, error);  // keeps a symbolic link a link
@@ -145,7 +181,9 @@ void replace_file(const std::string& path, std::string_view text) {
   if (descriptor < 0) fail_write(path, errno);
   try {
     const File file(descriptor, path);
-    file.write(0, std::as_bytes(std::span(text)));
+    std::uint64_t offset = 0;
+    for (std::string piece; !(piece = next_piece()).empty(); offset += piece.size())
+      file.write(offset, std::as_bytes(std::span(piece)));
     file.sync();
     if (std::rename(temporary.c_str(), target.c_str()) != 0) fail_write(path, errno);
   } catch (...) {
@@ -159,9 +197,10 @@ File lock_file(const std::string& path, std::chrono::milliseconds patience) {
     File file = File::open_for_writing(path);
     const auto deadline = std::chrono::steady_clock::now() + patience;
     while (::flock(file.descriptor(), LOCK_EX | LOCK_NB) != 0) {
-      if (errno != EWOULDBLOCK) {
+      if (const int error = errno; error != EWOULDBLOCK) {
+        remove_if_empty(file);
         fail(Failure::system, "{}: cannot lock: {}. Choose a file system that has locks.", printable(path),
-             errno_text(errno));
+             errno_text(error));
       }
       if (std::chrono::steady_clock::now() > deadline) {
         fail(Failure::system,
@@ -170,9 +209,15 @@ File lock_file(const std::string& path, std::chrono::milliseconds patience) {
       }
       std::this_thread::sleep_for(std::chrono::milliseconds(2));
     }
-    // Whoever held it before may have replaced it.
-    if (File::open_for_writing(path).identity().inode == file.identity().inode) return file;
+    // Whoever held it before may have replaced or removed it.
+    if (is_still_at_its_path(file)) return file;
   }
+}
+
+void remove_if_empty(const File& locked) {
+  std::error_code ignored;
+  if (is_still_at_its_path(locked) && locked.identity().size == 0)
+    std::filesystem::remove(std::filesystem::canonical(locked.path(), ignored), ignored);
 }
 
 }  // namespace fst

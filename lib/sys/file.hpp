@@ -1,13 +1,17 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
 #include "fst/error.hpp"
+#include "sys/numbers.hpp"
 
 namespace fst {
 
@@ -17,6 +21,9 @@ struct FileIdentity {
   std::uint64_t inode = 0;
   std::uint64_t size = 0;
   std::int64_t modified_ns = 0;
+  /// The ctime. Every write moves it and nobody can set it back, but a rename or new attributes move it too.
+  std::int64_t changed_ns = 0;
+  std::array<std::uint64_t, 4> attributes{};  ///< the mode, owner, group and number of links
 
   bool operator==(const FileIdentity&) const = default;
 };
@@ -51,18 +58,34 @@ class File {
   std::string path_;
 };
 
+/// Of the file that a path leads to, without opening it; nothing if there is none.
+std::optional<FileIdentity> identity_at(const std::string& path);
+
 /// Throws for a read that gave `error` (an errno), or 0 for an end of file, where bytes were expected.
 [[noreturn]] void fail_read(const std::string& path, std::uint64_t offset, int error);
 
-/// A whole text file, less any UTF-8 byte order mark. One that is larger than `limit_bytes`, or is UTF-16,
-/// throws `failure`.
+struct TextFile {
+  File file;
+  Range range;  ///< all but any UTF-8 byte order mark
+};
+
+/// A file that is UTF-16 throws `failure`.
+TextFile open_text_file(const std::string& path, Failure failure);
+
+/// All the text of open_text_file. A file that is larger than `limit_bytes` throws `failure`.
 std::string read_text_file(const std::string& path, std::uint64_t limit_bytes, Failure failure);
 
 /// Puts `text` at `path` so that a crash leaves the old file or the new one. A pipe or device is written to.
 void replace_file(const std::string& path, std::string_view text);
 
+/// The same for a text that comes in pieces, until an empty one.
+void replace_file(const std::string& path, const std::function<std::string()>& next_piece);
+
 /// Waits until no other process holds the path, and holds it while the result lives, until replace_file is
 /// called on it. A missing file is made, empty. Throws Error (system) if one holder outlasts `patience`.
 File lock_file(const std::string& path, std::chrono::milliseconds patience);
+
+/// For the holder of a lock who has failed: removes the file if it is still empty, as lock_file makes it.
+void remove_if_empty(const File& locked);
 
 }  // namespace fst

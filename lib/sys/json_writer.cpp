@@ -5,7 +5,9 @@
 #include <simdjson.h>
 
 #include <cmath>
+#include <utility>
 
+#include "sys/machine.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
@@ -20,6 +22,7 @@ struct JsonText {
   // NOLINTBEGIN(readability-identifier-naming): RapidJSON calls these
   void Put(char c) {
     if (c != '\n' || !on_one_line) {
+      if (bytes.size() == bytes.capacity()) check_growth();
       bytes += c;
     } else if (bytes.ends_with(',')) {
       bytes += ' ';
@@ -27,6 +30,11 @@ struct JsonText {
   }
   void Flush() {}
   // NOLINTEND(readability-identifier-naming)
+
+  /// The text is about to be copied, and may then grow by as much again.
+  void check_growth() const {
+    require_memory(bytes.size(), "The rest of the JSON", "List fewer tensors, with --rank or --include.");
+  }
 };
 
 namespace {
@@ -35,13 +43,19 @@ namespace {
 /// quoting would write \n, and other escapes in upper case.
 std::string json_literal(std::string_view text) {
   std::string literal = "\"";
-  for (const char c : text) {
-    if (c == '"' || c == '\\') literal += '\\';
-    if (static_cast<unsigned char>(c) < 0x20 || c == 0x7f) {
-      literal += fmt::format("\\u{:04x}", static_cast<int>(c));
-    } else {
-      literal += c;
+  while (!text.empty()) {
+    const char c = text[0];
+    if (const auto control = c >= ' ' && c <= '~' ? std::nullopt : leading_control(text)) {
+      literal += fmt::format("\\u{:04x}", control->code_point);
+      text.remove_prefix(control->bytes);
+      continue;
     }
+    if (c == '"' || c == '\\') literal += '\\';
+    // The rest of a character follows its first byte, and is never looked at alone.
+    do {
+      literal += text[0];
+      text.remove_prefix(1);
+    } while (!text.empty() && (text[0] & 0xc0) == 0x80);
   }
   return literal += '"';
 }
@@ -122,6 +136,8 @@ JsonWriter& JsonWriter::value(const Json& json) {
     default: return literal(json.text);
   }
 }
+
+std::string JsonWriter::take() { return std::exchange(printer_->text.bytes, {}); }
 
 std::string JsonWriter::finish() {
   while (printer_->depth() > 0) end();

@@ -50,6 +50,9 @@ class JsonWriter {
     return key(name).value(content);
   }
 
+  /// Gives up the text so far, so that a long document needn't be held whole.
+  std::string take();
+
   /// Closes what is still open and gives up the text, which ends in a newline.
   std::string finish();
 

@@ -1,14 +1,17 @@
 #include "sys/machine.hpp"
 
+#include <poll.h>
 #include <sched.h>
+#include <sys/resource.h>
 
 #include <algorithm>
-#include <array>
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <optional>
 #include <thread>
 
+#include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/text.hpp"
 
@@ -48,6 +51,26 @@ std::vector<std::filesystem::path> cgroup_folders(std::string_view controller) {
   return folders;
 }
 
+/// What a cgroup's limit leaves. Its page cache gives way, except for tmpfs and other shared memory, which
+/// have no disk behind them.
+std::uint64_t memory_left_in(const std::filesystem::path& cgroup) {
+  const auto version_2_limit = parse_unsigned(first_line(cgroup / "memory.max"));
+  std::optional limit =
+      version_2_limit ? version_2_limit : parse_unsigned(first_line(cgroup / "memory.limit_in_bytes"));
+  if (!limit) return UINT64_MAX;
+  std::map<std::string, std::uint64_t> figures;
+  std::ifstream in(cgroup / "memory.stat");
+  for (std::string key; in >> key;) in >> figures[key];
+  // Version 1 also tells the limits of ancestors that a container can't see.
+  if (const std::uint64_t inherited = figures["hierarchical_memory_limit"])
+    limit = std::min(*limit, inherited);
+  const auto total = [&](const std::string& key) { return figures[version_2_limit ? key : "total_" + key]; };
+  const std::uint64_t by_kind = total(version_2_limit ? "anon" : "rss") + total("shmem");
+  // The kernel's lists have the same pages and the locked ones, also where it gives no figure for shmem.
+  const std::uint64_t by_list = total("active_anon") + total("inactive_anon") + total("unevictable");
+  return *limit - std::min(*limit, std::max(by_kind, by_list));
+}
+
 }  // namespace
 
 std::vector<unsigned> allowed_cpus() {
@@ -77,18 +100,34 @@ unsigned usable_cpus() {
 
 std::uint64_t available_memory() {
   std::uint64_t bytes = keyed_number("/proc/meminfo", "MemAvailable:").value_or(UINT64_MAX / KiB) * KiB;
-  constexpr std::array<std::array<const char*, 2>, 2> limit_and_use = {
-      {{"memory.max", "anon"}, {"memory.limit_in_bytes", "total_rss"}}};
-  for (const auto& folder : cgroup_folders("memory")) {
-    for (const auto& [limit_file, use_key] : limit_and_use) {
-      const auto limit = parse_unsigned(first_line(folder / limit_file));
-      if (!limit) continue;
-      // The page cache gives way, so only anonymous memory counts as used.
-      bytes = std::min(bytes,
-                       *limit - std::min(*limit, keyed_number(folder / "memory.stat", use_key).value_or(0)));
-    }
-  }
+  for (const auto& folder : cgroup_folders("memory")) bytes = std::min(bytes, memory_left_in(folder));
   return bytes;
+}
+
+void require_memory(std::uint64_t bytes, std::string_view what, std::string_view remedy) {
+  if (bytes <= 16 * MiB) return;
+  if (const std::uint64_t free = available_memory(); bytes > free) {
+    fail(Failure::system,
+         "{} does not fit in host memory: it needs {} ({} bytes), and {} ({} bytes) are free. {}", what,
+         format_bytes(bytes), bytes, format_bytes(free), free, remedy);
+  }
+}
+
+/// The kernel gives out the lowest free number, so the spare ones are the highest. One poll tells which of
+/// those are closed, and needs no descriptor itself.
+unsigned spare_descriptors() {
+  rlimit limits{RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_NOFILE, &limits);
+  const auto limit = static_cast<int>(std::min<rlim_t>(limits.rlim_cur, INT32_MAX));
+  std::vector<pollfd> highest(std::min(limit, 1024));
+  for (int i = 0; i < std::ssize(highest); ++i) highest[i].fd = limit - 1 - i;
+  if (poll(highest.data(), highest.size(), 0) < 0) return limit;
+  const auto closed = std::ranges::count(highest, POLLNVAL, &pollfd::revents);
+  return closed == std::ssize(highest) ? limit : static_cast<unsigned>(closed);
+}
+
+unsigned within_descriptors(unsigned wanted, unsigned descriptors_each) {
+  return std::max(1U, std::min(wanted, spare_descriptors() / 2 / descriptors_each));
 }
 
 std::vector<unsigned> cpus_near(const std::string& pci_address) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace fst {
@@ -15,6 +16,16 @@ unsigned usable_cpus();
 
 /// Host memory that can be had without swapping, within any cgroup limit.
 std::uint64_t available_memory();
+
+/// Throws Error (system), saying that `what` does not fit, unless so many more bytes can be had. A few
+/// megabytes pass unasked, so an ordinary load pays nothing for this.
+void require_memory(std::uint64_t bytes, std::string_view what, std::string_view remedy);
+
+/// How many more files can be open at once under `ulimit -n`. It may be far off where that is over 1,000.
+unsigned spare_descriptors();
+
+/// As many of the `wanted` as half of the spare descriptors allow, if each takes so many; at least 1.
+unsigned within_descriptors(unsigned wanted, unsigned descriptors_each = 1);
 
 /// The allowed CPUs on the NUMA node of a PCI device. Empty if that is unknown, none, or all of them.
 std::vector<unsigned> cpus_near(const std::string& pci_address);

@@ -15,23 +15,35 @@
 namespace fst {
 namespace {
 
-/// The bytes of the character that starts `text`, or 0 if it would act on a terminal instead of showing.
-std::size_t visible_character(std::string_view text) {
+/// As many bytes as the first one announces.
+std::string_view leading_character(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
-  const std::string_view character = text.substr(0, lead < 0xe0 ? 2 : (lead < 0xf0 ? 3 : 4));
-  if (!simdjson::validate_utf8(character.data(), character.size())) return 0;
-  const auto within = [&](std::string_view first, std::string_view last) {
-    return character >= first && character <= last;
-  };
-  // C1 controls; line separators and direction overrides; direction isolates.
-  // NOLINTNEXTLINE(misc-misleading-bidirectional)
-  const bool acts = within("\xc2\x80", "\xc2\x9f") || within("\xe2\x80\xa8", "\xe2\x80\xae") ||
-                    within("\xe2\x81\xa6", "\xe2\x81\xa9");  // NOLINT(misc-misleading-bidirectional)
-  return acts ? 0 : character.size();
+  if (lead < 0x80) return text.substr(0, 1);
+  return text.substr(0, lead < 0xe0 ? 2 : (lead < 0xf0 ? 3 : 4));
+}
+
+/// The bytes of the character that starts `text`, or 0 if it is broken or a control.
+std::size_t visible_character(std::string_view text) {
+  if (text[0] >= ' ' && text[0] <= '~') return 1;
+  const std::string_view character = leading_character(text);
+  const bool shows =
+      simdjson::validate_utf8(character.data(), character.size()) && !leading_control(character);
+  return shows ? character.size() : 0;
 }
 
 }  // namespace
+
+std::optional<Control> leading_control(std::string_view text) {
+  const std::string_view character = leading_character(text);
+  unsigned code = static_cast<unsigned char>(character[0]);
+  if (character.size() > 1) code &= 0x7fU >> character.size();
+  for (const char byte : character.substr(1)) code = (code << 6) | (static_cast<unsigned char>(byte) & 0x3fU);
+  const auto within = [&](unsigned first, unsigned last) { return code >= first && code <= last; };
+  // C0 controls; DEL and C1 controls; direction marks; line separators and overrides; isolates.
+  const bool acts = code < 0x20 || within(0x7f, 0x9f) || code == 0x61c || within(0x200e, 0x200f) ||
+                    within(0x2028, 0x202e) || within(0x2066, 0x2069);
+  return acts ? std::optional(Control{code, character.size()}) : std::nullopt;
+}
 
 std::string printable(std::string_view text) {
   std::string out;

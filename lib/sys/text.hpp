@@ -9,7 +9,16 @@
 
 namespace fst {
 
-/// The text with control characters, direction overrides and broken UTF-8 written as escapes.
+/// A character that acts on a terminal, or on the direction of text, and doesn't show.
+struct Control {
+  unsigned code_point = 0;
+  std::size_t bytes = 0;
+};
+
+/// The control that this valid UTF-8, which is not empty, starts with.
+std::optional<Control> leading_control(std::string_view text);
+
+/// The text with such controls and broken UTF-8 written as escapes.
 std::string printable(std::string_view text);
 
 /// printable(), in single quotes, and shortened if it is very long.

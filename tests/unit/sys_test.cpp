@@ -60,6 +60,19 @@ TEST_CASE("JSON members are found in any letter case, and the exact one wins") {
   CHECK(json.find("absent") == nullptr);
 }
 
+TEST_CASE("a long array of tiny values stays text, and never passes for an empty one") {
+  std::string numbers = "[0";
+  for (int i = 0; i < 150'000; ++i) numbers += ", [1]";
+  const std::string text = R"({"inner": {"bulk": )" + numbers + R"(], "after": [1, 2]}})";
+  const Json json = parse_json(text, "x", Failure::usage);
+  const Json& inner = *json.find("inner");
+  CHECK(inner.find("after")->items.size() == 2);
+  CHECK(
+      contains(message_of(Failure::checkpoint, [&] { static_cast<void>(inner.find("bulk")); }), "too long"));
+  const bool is_written_back = JsonWriter(0).value(json).finish() == text + "\n";
+  CHECK(is_written_back);
+}
+
 TEST_CASE("broken JSON is refused by name") {
   const std::string text =
       GENERATE(as<std::string>(), "", "[]", "{", "{} {}", R"({"a":1,})", R"({"a":tru})", R"({"a":01})",
