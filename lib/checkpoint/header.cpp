@@ -29,6 +29,12 @@ std::uint64_t json_length(std::string_view start, std::uint64_t file_bytes, cons
   if (length > 0 && length <= std::min(header_limit_bytes, file_bytes - header_length_bytes)) return length;
 
   refuse_impostor(path, start);
+  if (length == 0) {
+    fail(Failure::checkpoint,
+         "{} is damaged: its first 8 bytes, which give the length of its header, are zero. Download or copy "
+         "it again.",
+         printable(path));
+  }
   if (length > header_limit_bytes) {
     fail(Failure::checkpoint,
          "{} is not a safetensors file, or its header is too large: it starts with {}, which declares {} "
@@ -38,6 +44,17 @@ std::uint64_t json_length(std::string_view start, std::uint64_t file_bytes, cons
   fail(Failure::checkpoint,
        "{} is truncated: it has {} bytes, and its header alone needs {}. Download or copy it again.",
        printable(path), file_bytes, header_length_bytes + length);
+}
+
+/// A stretch of zeros is a hole that a transfer never filled, which a parser's complaint would hide.
+void refuse_hole(const std::string& path, std::string_view header) {
+  constexpr std::size_t shortest_hole = 8;  // a writer that pads with NULs adds fewer
+  const std::size_t at = header.find(std::string(shortest_hole, '\0'), header_length_bytes);
+  if (at == std::string_view::npos) return;
+  fail(Failure::checkpoint,
+       "{} is damaged: its header is zero-filled from byte {}, as an interrupted download leaves it. "
+       "Download or copy it again.",
+       printable(path), at);
 }
 
 /// Of entries with one name the last counts, as in the reference.
@@ -150,6 +167,7 @@ Header parse_header(std::string start, std::uint64_t file_bytes, const std::stri
     parse_header_json(std::string_view(start).substr(header_length_bytes, length), header);
   } catch (const Error&) {
     refuse_impostor(path, start);
+    refuse_hole(path, std::string_view(start).substr(0, header.file.data_offset));
     throw;
   }
   drop_replaced_entries(header);
@@ -161,7 +179,8 @@ Header parse_header(std::string start, std::uint64_t file_bytes, const std::stri
 std::string encode_header(std::span<const HeaderEntry> tensors, std::span<const MetadataEntry> metadata,
                           std::uint64_t alignment) {
   JsonWriter json(0);
-  json.begin_object().key("__metadata__").begin_object().field("format", "pt");
+  json.begin_object().key("__metadata__").begin_object();
+  if (std::ranges::count(metadata, "format", &MetadataEntry::name) == 0) json.field("format", "pt");
   for (const auto& [name, value] : metadata) json.field(name, value);
   json.end();
   std::uint64_t end = 0;
@@ -193,8 +212,10 @@ Header read_header(const std::string& path, bool allow_trailing_bytes, const Sou
   read_up_to(std::min(identity.size, 4 * KiB));
   read_up_to(header_length_bytes + json_length(start, identity.size, path));
 
+  auto witness = std::make_shared<FileWitness>(start);
   Header header = parse_header(std::move(start), identity.size, path, allow_trailing_bytes);
   header.file.identity = identity;
+  header.file.witness = std::move(witness);
   return header;
 }
 

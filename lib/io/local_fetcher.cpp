@@ -24,6 +24,8 @@ struct LocalFiles {
   std::atomic<std::uint64_t> mapped_bytes = 0;
   std::atomic<std::uint64_t> shared_bytes = 0;
   std::atomic<bool> direct_refused = false;
+  std::atomic<bool> direct_lacked_descriptor = false;
+  std::atomic<bool> queue_lost = false;
 };
 
 /// A mapping is unmapped after each window, which interrupts every thread. Windows are small where no bus is
@@ -62,7 +64,7 @@ class LocalReader final : public Reader {
     if (takes_mapping(*request.file, cached)) {
       copy_from_mapping(request);
     } else if (!request.unread.empty()) {
-      if (!queue_) queue_ = files_.engine.make_queue(requests_.size());  // a warm load may need none
+      if (!queue_) queue_ = make_queue();  // a warm load may need none
       request.in_background = request.direct && queue_->is_asynchronous();
       send(request);
       if (request.in_background) return true;
@@ -125,13 +127,30 @@ class LocalReader final : public Reader {
     if (last_mapped_file_ != request.file) last_mapped_file_ = request.file;
   }
 
+  /// Descriptors and locked memory can run out after the engine was chosen.
+  std::unique_ptr<BlockQueue> make_queue() {
+    try {
+      return files_.engine.make_queue(requests_.size());
+    } catch (const Error&) {
+      if (!files_.engine.may_lose_queue) throw;
+    }
+    files_.queue_lost = true;
+    return make_block_queue(Io::pread, 1);
+  }
+
   void give_up_direct(Request& request) {
+    const bool lacks_descriptor = request.file->lacks_descriptor();
+    if (files_.engine.direct == Direct::on && lacks_descriptor) {
+      fail(Failure::unavailable,
+           "{}: no file descriptor is left for direct reads. Raise `ulimit -n`, or use --direct auto.",
+           printable(request.file->file().path()));
+    }
     if (files_.engine.direct == Direct::on) {
       fail(Failure::unavailable, "{}: its file system refuses direct reads (O_DIRECT). Use --direct auto.",
            printable(request.file->file().path()));
     }
     request.file->note_direct_refused();
-    files_.direct_refused = true;
+    (lacks_descriptor ? files_.direct_lacked_descriptor : files_.direct_refused) = true;
     request.direct = false;
   }
 
@@ -197,7 +216,8 @@ class LocalFetcher final : public Fetcher {
     return {.io = engine.io,
             .cold = cold,
             .queues_reads = engine.io == Io::uring,
-            .best_read_bytes = best_local_read_bytes(cold)};
+            .best_read_bytes = best_local_read_bytes(cold),
+            .descriptors = engine.descriptors};
   }
 
   std::unique_ptr<Reader> make_reader(const ReaderUse& use) override {
@@ -223,6 +243,11 @@ class LocalFetcher final : public Fetcher {
       all.note("direct-refused",
                "The file system refuses direct reads (O_DIRECT), so the page cache is used.");
     }
+    if (files_.direct_lacked_descriptor) {
+      all.note("descriptors-few", "File descriptors ran out (ulimit -n), so some reads used the page cache.");
+    }
+    if (files_.queue_lost)
+      all.note("uring-unavailable", "Some threads could not make an io_uring, so they used pread.");
     return all;
   }
 

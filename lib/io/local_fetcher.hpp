@@ -16,6 +16,8 @@ struct LocalEngine {
   Direct direct = Direct::automatic;
   bool may_map = false;  ///< cached ranges may be copied from a mapping, where that is faster than `io`
   std::function<std::unique_ptr<BlockQueue>(unsigned depth)> make_queue;
+  bool may_lose_queue = false;  ///< a thread that can't make its queue uses pread
+  DescriptorBudget descriptors;
   Diagnostics diagnostics;  ///< on how the engine was chosen
 };
 

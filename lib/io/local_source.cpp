@@ -4,7 +4,9 @@
 #include "io/gds_fetcher.hpp"
 #include "io/local_fetcher.hpp"
 #include "io/source.hpp"
+#include "io/unchanged.hpp"
 #include "sys/fail.hpp"
+#include "sys/machine.hpp"
 
 namespace fst {
 namespace {
@@ -20,8 +22,36 @@ class LocalHandle final : public FileHandle {
   File file_;
 };
 
-LocalEngine choose_local_engine(const FetchRequest& request) {
-  LocalEngine engine{.io = request.io, .direct = request.direct, .may_map = request.io == Io::automatic};
+/// Gives up first the rings and then direct reads, where those were left to us, until a few threads can run.
+void fit_into_descriptors(const FetchRequest& request, LocalEngine& engine) {
+  DescriptorBudget& budget = engine.descriptors;
+  budget.rings = engine.io == Io::uring;
+  budget.direct = engine.direct != Direct::off;
+  const auto is_enough = [&] {
+    return budget.allows(request.threads != 0 ? request.threads : 4, std::max(request.depth, 1U));
+  };
+  const auto note = [&](std::string_view consequence) {
+    engine.diagnostics.note("descriptors-few",
+                            fmt::format("Few file descriptors are free (ulimit -n), so {}.", consequence));
+  };
+  if (!is_enough() && budget.rings && request.io == Io::automatic) {
+    engine.io = Io::pread;
+    budget.rings = false;
+    note("pread is used in place of io_uring");
+  }
+  if (!is_enough() && engine.direct == Direct::automatic) {
+    engine.direct = Direct::off;
+    budget.direct = false;
+    note("cold reads go through the page cache");
+  }
+}
+
+LocalEngine choose_local_engine(const FetchRequest& request, const DescriptorBudget& descriptors) {
+  LocalEngine engine{.io = request.io,
+                     .direct = request.direct,
+                     .may_map = request.io == Io::automatic,
+                     .may_lose_queue = request.io == Io::automatic,
+                     .descriptors = descriptors};
   if (request.io == Io::mmap) {
     if (request.direct == Direct::on) {
       fail(Failure::usage,
@@ -35,6 +65,7 @@ LocalEngine choose_local_engine(const FetchRequest& request) {
       fail(Failure::unavailable, "{}. Use --io auto or --io pread.", reason);
     if (!reason.empty()) engine.diagnostics.note("uring-unavailable", reason + ", so pread is used.");
   }
+  fit_into_descriptors(request, engine);
   engine.make_queue = [io = engine.io](unsigned depth) { return make_block_queue(io, depth); };
   return engine;
 }
@@ -51,9 +82,13 @@ class LocalSource final : public Source {
     return std::make_unique<LocalHandle>(fst::reopen(file));
   }
 
+  void settle(std::span<const SourceFile> files) const override { fst::settle(files); }
+
   [[nodiscard]] std::unique_ptr<Fetcher> make_fetcher(std::span<const SourceFile> files,
                                                       const FetchRequest& request) const override {
-    auto table = std::make_unique<FileTable>(files);
+    // The other half is for a save, the GPU runtime and the rest of the program.
+    const DescriptorBudget descriptors{.spare = divide_up(spare_descriptors(), 2), .files = files.size()};
+    auto table = std::make_unique<FileTable>(files, descriptors.files_kept());
     if (request.io == Io::gds) return make_gds_fetcher(std::move(table), request);
     if (request.io == Io::automatic) {
       const std::string reason =
@@ -61,7 +96,7 @@ class LocalSource final : public Source {
       if (reason.empty()) return make_gds_fetcher(std::move(table), request);
       request.log.debug("GPUDirect Storage is not used: {}", reason);
     }
-    LocalEngine engine = choose_local_engine(request);
+    LocalEngine engine = choose_local_engine(request, descriptors);
     request.log.debug(
         "the engine is {}{}", name_of(engine.io),
         engine.may_map ? ", with a mapping for cached ranges where that is faster" : ", as asked");

@@ -19,18 +19,6 @@
 
 namespace fst {
 
-File reopen(const SourceFile& source) {
-  File file = File::open(source.path, Failure::system);
-  const FileIdentity now = file.identity();
-  if (now.size < source.identity.size) fail_read(source.path, now.size, 0);
-  if (now != source.identity) {
-    fail(Failure::system,
-         "{} changed after its header was read. Let whatever writes it finish, then try again.",
-         printable(source.path));
-  }
-  return file;
-}
-
 OpenFile::OpenFile(const SourceFile& source) : buffered_(reopen(source)), size_(source.identity.size) {
   const int descriptor = buffered_.descriptor();
   void* address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, descriptor, 0);
@@ -61,7 +49,9 @@ OpenFile::OpenFile(const SourceFile& source) : buffered_(reopen(source)), size_(
 int OpenFile::direct_descriptor() {
   std::call_once(direct_opened_, [&] {
     const std::string& path = buffered_.path();
-    File direct(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT), path);
+    const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT);
+    lacks_descriptor_ = descriptor < 0 && (errno == EMFILE || errno == ENFILE);
+    File direct(descriptor, path);
     if (direct.descriptor() >= 0 && direct.identity().inode == buffered_.identity().inode)
       direct_ = std::move(direct);
   });
@@ -126,13 +116,12 @@ void OpenFile::release(std::uint64_t begin, std::uint64_t end) const {
 }
 
 std::shared_ptr<OpenFile> FileTable::open(std::uint32_t index) {
-  constexpr std::size_t kept_open = 16;
   const std::lock_guard lock(mutex_);
   if (!std::exchange(open_[index].used, true)) used_.push_back(index);
   if (auto file = open_[index].file.lock()) return file;
+  if (recent_.size() == kept_open_) recent_.pop_front();
   auto file = std::make_shared<OpenFile>(files_[index]);
   open_[index].file = file;
-  if (recent_.size() == kept_open) recent_.pop_front();
   recent_.push_back(file);
   return file;
 }

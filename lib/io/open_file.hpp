@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "io/source.hpp"
+#include "io/unchanged.hpp"
 #include "sys/file.hpp"
 
 namespace fst {
@@ -25,8 +26,9 @@ class OpenFile {
   [[nodiscard]] const File& file() const { return buffered_; }
   [[nodiscard]] std::uint64_t size() const { return size_; }
 
-  /// The O_DIRECT descriptor, or -1 where the file system refuses direct reads.
+  /// The O_DIRECT descriptor, or -1 where the file system refuses direct reads or none is left.
   int direct_descriptor();
+  [[nodiscard]] bool lacks_descriptor() const { return lacks_descriptor_; }  ///< valid after the above
   void note_direct_refused() { direct_refused_ = true; }
 
   /// Whether this range seems to be in the page cache, from a sample of its pages.
@@ -67,6 +69,7 @@ class OpenFile {
   bool reads_without_waiting_ = false;
   bool mincore_is_truthful_ = false;
   File direct_;
+  bool lacks_descriptor_ = false;
   std::once_flag direct_opened_;
   std::atomic<bool> direct_refused_ = false;
 };
@@ -74,7 +77,9 @@ class OpenFile {
 /// Opens files as they are needed and keeps only a few, so that thousands fit under a low `ulimit -n`.
 class FileTable {
  public:
-  explicit FileTable(std::span<const SourceFile> files) : files_(files), open_(files.size()) {}
+  explicit FileTable(std::span<const SourceFile> files,
+                     unsigned kept_open = DescriptorBudget::most_files_kept)
+      : files_(files), kept_open_(kept_open), open_(files.size()) {}
 
   [[nodiscard]] std::size_t size() const { return files_.size(); }
 
@@ -94,13 +99,11 @@ class FileTable {
   };
 
   std::span<const SourceFile> files_;
+  unsigned kept_open_;
   std::mutex mutex_;
   std::vector<Entry> open_;
   std::vector<std::uint32_t> used_;
   std::deque<std::shared_ptr<OpenFile>> recent_;
 };
-
-/// Opens a checkpoint file for plain reads, with OpenFile's check.
-File reopen(const SourceFile& source);
 
 }  // namespace fst

@@ -105,6 +105,7 @@ class SharedSource final : public Source {
   [[nodiscard]] std::unique_ptr<FileHandle> reopen(const SourceFile& file) const override {
     return source_.reopen(file);
   }
+  void settle(std::span<const SourceFile> files) const override { source_.settle(files); }
 
   [[nodiscard]] std::unique_ptr<Fetcher> make_fetcher(std::span<const SourceFile> files,
                                                       const FetchRequest& request) const override {

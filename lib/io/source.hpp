@@ -5,6 +5,7 @@
 // for the bulk of one load. The Fetcher gives each of the load's threads a Reader.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -12,10 +13,12 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "fst/options.hpp"
 #include "fst/tensor.hpp"
+#include "io/descriptor_budget.hpp"
 #include "sys/copy.hpp"
 #include "sys/diagnostics.hpp"
 #include "sys/file.hpp"
@@ -31,10 +34,23 @@ constexpr std::uint64_t read_alignment = 4 * KiB;
 /// For a disk, reading across a smaller gap costs less than another request.
 constexpr std::uint64_t smallest_gap_skipped = 32 * KiB;
 
+/// What tells, beyond its identity, whether a file may still be read. io/unchanged.hpp has the rule.
+struct FileWitness {
+  static constexpr std::int64_t unsettled = INT64_MIN;
+  static std::size_t hash_of(std::string_view start) { return std::hash<std::string_view>{}(start); }
+
+  explicit FileWitness(std::string_view start) : start_bytes(start.size()), start_hash(hash_of(start)) {}
+
+  std::uint64_t start_bytes;  ///< that were read for the header
+  std::size_t start_hash;
+  std::atomic<std::int64_t> changed_ns = unsettled;  ///< as it was when the first load started
+};
+
 struct SourceFile {
   std::string path;  ///< as found, with links unresolved
   FileIdentity identity;
   std::uint64_t data_offset = 0;
+  std::shared_ptr<FileWitness> witness;  ///< may be null
 };
 
 /// One file, open for synchronous reads.
@@ -97,6 +113,7 @@ struct FetchTraits {
   std::optional<bool> gds_native;
   bool shares = false;     ///< reads may go through a cache that other processes fill too
   unsigned processes = 1;  ///< that load on the same CPUs, this one included
+  DescriptorBudget descriptors;
 };
 
 /// How a run will use its readers.
@@ -156,6 +173,8 @@ struct FetchRequest {
   /// device, and only serves to be probed for a plan.
   std::function<std::shared_ptr<void>(unsigned)> select_device;
   Log log;
+  unsigned threads = 0;  ///< these two are 0 where the tuner may choose
+  unsigned depth = 0;
 };
 
 class Source {
@@ -167,6 +186,9 @@ class Source {
 
   /// Throws Error (system) if it is no longer the file whose header was parsed.
   [[nodiscard]] virtual std::unique_ptr<FileHandle> reopen(const SourceFile& file) const = 0;
+
+  /// Says that the files' data is about to be read. From now on, reopen refuses whatever could hide a write.
+  virtual void settle(std::span<const SourceFile> /*files*/) const {}
 
   /// Chooses how to read the files, which must outlive the result. Throws Error (usage) or (unavailable) if
   /// the request can't be met.

@@ -17,7 +17,8 @@ class UringQueue final : public BlockQueue {
     fail(Failure::unavailable, "io_uring is not available: {}{}", errno_text(error),
          error == EPERM || error == ENOSYS
              ? " (a seccomp profile such as Docker's, or kernel.io_uring_disabled, forbids it)"
-             : " (each thread needs a ring, which takes a descriptor and memory: lower --threads)");
+             : " (each thread needs a ring, which takes a descriptor and memory: raise `ulimit -n`, or lower "
+               "--threads)");
   }
   UringQueue(const UringQueue&) = delete;
 

@@ -141,7 +141,11 @@ LoadSetup set_up_load(std::shared_ptr<const Catalog> catalog, const Options& opt
 }
 
 FetchRequest fetch_request(const LoadSetup& setup) {
-  FetchRequest request{.io = setup.options.io, .direct = setup.options.direct, .log = setup.log};
+  FetchRequest request{.io = setup.options.io,
+                       .direct = setup.options.direct,
+                       .log = setup.log,
+                       .threads = setup.options.threads,
+                       .depth = setup.options.queue_depth};
   for (const DeviceInfo& device : setup.devices) request.devices.push_back(device.id);
   return request;
 }

@@ -47,7 +47,8 @@ std::uint64_t Tuner::size_slots(const Layout& layout, std::uint64_t in_flight, T
 
   // A disk likes many reads at once: one that finishes them in batches pauses after each.
   const std::uint64_t chunk = options.chunk_size != 0 ? options.chunk_size : traits.best_read_bytes / shrink;
-  const std::uint64_t deep = std::clamp<std::uint64_t>(in_flight / (settings.threads * chunk), 1, 64);
+  const std::uint64_t deep = traits.descriptors.depth_within(
+      std::clamp<std::uint64_t>(in_flight / (settings.threads * chunk), 1, 64), settings.threads);
   settings.chunk_bytes = chunk;
   settings.depth =
       options.queue_depth != 0 ? options.queue_depth : (traits.cold && traits.queues_reads ? deep : 1);
@@ -82,11 +83,14 @@ std::uint64_t Tuner::size_slots(const Layout& layout, std::uint64_t in_flight, T
 Tuning Tuner::tune(const Layout& layout, const FetchTraits& traits) const {
   const Options& options = setup_.options;
   const bool on_host = setup_.devices.front().id.kind == DeviceKind::cpu;
-  Tuning tuning{traits,
-                {.path = on_host ? Path::host : (traits.lands_on_device ? Path::direct : Path::bus),
-                 .threads = options.threads != 0 ? options.threads : default_threads(traits),
-                 .checksums = options.verify != Verify::off,
-                 .check_finite = options.check_finite}};
+  Tuning tuning{
+      traits,
+      {.path = on_host ? Path::host : (traits.lands_on_device ? Path::direct : Path::bus),
+       .threads = options.threads != 0 ? options.threads
+                                       : traits.descriptors.threads_within(default_threads(traits),
+                                                                           std::max(options.queue_depth, 1U)),
+       .checksums = options.verify != Verify::off,
+       .check_finite = options.check_finite}};
   std::uint64_t in_flight = 128 * MiB;
   while (size_slots(layout, in_flight, tuning) > memory_beyond_tensors && in_flight > 4 * MiB) in_flight /= 2;
   return tuning;
@@ -101,12 +105,14 @@ std::string Tuner::explain(const Tuning& tuning) const {
   };
   const unsigned processes = tuning.traits.processes;
   const std::string among = processes > 1 ? fmt::format(" among {} processes", processes) : "";
+  const bool lacks_descriptors = settings.threads < default_threads(tuning.traits);
   return fmt::format(
       "the files {}, so {} is the source: {} ({}), reads of {} ({}), {} in flight for each thread ({}), "
       "and up to {} of {}",
       options.direct == Direct::on ? "are read directly" : (tuning.traits.cold ? "look cold" : "look cached"),
       limit, format_count(settings.threads, "thread"),
-      because(options.threads != 0, format_count(cpus_, "usable CPU") + among),
+      because(options.threads != 0,
+              lacks_descriptors ? "a low ulimit -n" : format_count(cpus_, "usable CPU") + among),
       format_bytes(settings.chunk_bytes), because(options.chunk_size != 0, std::string(limit)),
       settings.depth, because(options.queue_depth != 0, std::string(limit)),
       format_count(settings.slots, "slot"), format_bytes(tuning.limits.window_bytes));

@@ -59,7 +59,8 @@ void visit_blocks(const Layout& layout, std::span<const Tensor> tensors, std::sp
       done += blocks[i].bytes;
     }
   };
-  const auto threads = std::min<std::size_t>({usable_cpus(), 16, blocks.size()});
+  const auto threads = within_descriptors(std::min<std::size_t>({usable_cpus(), 16, blocks.size()}),
+                                          2);  // a visit may open files
   parallel_for(threads, threads, take_blocks, [&] {
     if (on_progress) on_progress({stage, done, total});
   });

@@ -211,6 +211,17 @@ def test_each_impostor_is_named(fst, tmp_path):
         assert_mentions(line, f"{i:02}.safetensors", what)
 
 
+@pytest.mark.parametrize(
+    "zeroed", [slice(0, 1), slice(0, 8), slice(0, 20), slice(8, 20), slice(20, 40)], ids=str
+)
+def test_a_zeroed_stretch_of_a_header_is_called_that(fst, tmp_path, zeroed):
+    path = write_safetensors(tmp_path / "m.safetensors", weights("a"))
+    content = bytearray(path.read_bytes())
+    content[zeroed] = bytes(zeroed.stop - zeroed.start)
+    path.write_bytes(content)
+    assert "zero" in fst.error(3, path).replace(str(path), "")
+
+
 def test_a_pointer_among_shards_is_named_with_its_remedy(fst, tmp_path):
     shards = write_sharded(tmp_path, weights("a", "b"))
     shards[1].write_bytes(LFS_POINTER)
@@ -240,3 +251,18 @@ def test_a_name_cannot_act_on_the_terminal(fst, tmp_path):
     message = fst.error(3, path)
     assert "\x1b" not in message
     assert "\\x1b[2J" in message
+
+
+def test_no_output_passes_on_a_c1_or_bidirectional_control(fst, tmp_path):
+    controls = "\x7f\x80\x9b\x9f\u061c\u200e\u200f\u2028\u2029\u202a\u202e\u2066\u2069"
+    name = f"é{controls}\u00a0重\U0001f600"
+    path = write_safetensors(tmp_path / f"{controls}.safetensors", weights(name))
+    manifest = tmp_path / "manifest.json"
+    report = fst.run(path, "--json", "--list", "--write-manifest", manifest, "--verbose")
+    assert json.loads(report.stdout)["ranks"][0]["tensors"][0]["name"] == name
+    assert json.loads(manifest.read_bytes())["tensors"][0]["name"] == name
+    table = fst.run(path, "--list", "--check", manifest)
+    failure = fst.run(write_safetensors(path, weights(name, seed=1)), "--json", "--check", manifest)
+    assert (table.returncode, failure.returncode) == (0, 4)
+    for text in [manifest.read_text(), *(run.stdout + run.stderr for run in (report, table, failure))]:
+        assert not set(text) & set(controls) and "重\U0001f600" in text

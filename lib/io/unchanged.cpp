@@ -1,0 +1,68 @@
+#include "io/unchanged.hpp"
+
+#include <string>
+#include <tuple>
+
+#include "sys/fail.hpp"
+#include "sys/text.hpp"
+
+namespace fst {
+namespace {
+
+bool differs_beyond_status(const FileIdentity& one, const FileIdentity& other) {
+  return std::tie(one.device, one.inode, one.size, one.modified_ns) !=
+         std::tie(other.device, other.inode, other.size, other.modified_ns);
+}
+
+bool has_same_start(const File& file, const FileWitness& witness) {
+  std::string start(witness.start_bytes, '\0');
+  file.read(0, std::as_writable_bytes(std::span(start)));
+  return FileWitness::hash_of(start) == witness.start_hash;
+}
+
+bool is_unchanged(const SourceFile& source, const File& file, const FileIdentity& now) {
+  const FileIdentity& then = source.identity;
+  if (differs_beyond_status(now, then)) return false;
+  if (!source.witness) return now.changed_ns == then.changed_ns;
+  if (const std::int64_t settled = source.witness->changed_ns; settled != FileWitness::unsettled)
+    return now.changed_ns == settled;
+  return now.changed_ns == then.changed_ns ||
+         (now.attributes != then.attributes && has_same_start(file, *source.witness));
+}
+
+/// A file that is gone or has changed keeps its old time, and is refused if a load comes to need it.
+std::int64_t time_to_settle_on(const SourceFile& source) {
+  const std::optional<FileIdentity> seen = identity_at(source.path);
+  if (!seen || seen->attributes == source.identity.attributes ||
+      differs_beyond_status(*seen, source.identity))
+    return source.identity.changed_ns;
+  const File file = File::open(source.path, Failure::system);
+  const FileIdentity now = file.identity();
+  return is_unchanged(source, file, now) ? now.changed_ns : source.identity.changed_ns;
+}
+
+}  // namespace
+
+File reopen(const SourceFile& source) {
+  File file = File::open(source.path, Failure::system);
+  const FileIdentity now = file.identity();
+  if (now.size < source.identity.size) fail_read(source.path, now.size, 0);
+  if (is_unchanged(source, file, now)) return file;
+  fail(Failure::system,
+       "{} changed after its header was read{}. Let whatever writes it finish, then try again.",
+       printable(source.path),
+       differs_beyond_status(now, source.identity) ? ""
+                                                   : ": it was rewritten with its modification time kept, or "
+                                                     "its links, owner or permissions were set, "
+                                                     "which looks the same");
+}
+
+void settle(std::span<const SourceFile> files) {
+  for (const SourceFile& source : files) {
+    std::int64_t unsettled = FileWitness::unsettled;
+    if (source.witness && source.witness->changed_ns == unsettled)
+      source.witness->changed_ns.compare_exchange_strong(unsettled, time_to_settle_on(source));
+  }
+}
+
+}  // namespace fst
