@@ -92,6 +92,11 @@ std::uint64_t Ledger::device_bytes(const Schedule& schedule) {
   return tally_bytes(schedule) + round_up(schedule.windows.size() * sizeof(std::uint32_t), tensor_alignment);
 }
 
+std::uint64_t Ledger::host_bytes(const Schedule& schedule) {
+  const std::uint64_t fetched = schedule.device_count() > 1 ? tally_bytes(schedule) : 0;
+  return fetched + (schedule.routes.size() * (sizeof(Tally) + (4 * sizeof(std::uint32_t))));
+}
+
 Ledger::Ledger(const Run& run)
     : run_(run),
       read_by_output_(run.layout.outputs.size()),
@@ -197,7 +202,7 @@ void Ledger::enter_complete(std::uint32_t windows, std::span<Queue* const> queue
   if (windows_needed_.empty()) {  // made at the first call, when the workers are already running
     windows_needed_ = windows_to_complete(run_.layout, run_.schedule);
     audit_.tallies.resize(windows_needed_.size());
-    fetched_.resize(std::ranges::max(run_.schedule.tally_counts));
+    if (queues.size() > 1) fetched_.resize(std::ranges::max(run_.schedule.tally_counts));
     completion_order_.resize(inspects_pieces() ? 0 : windows_needed_.size());
     std::iota(completion_order_.begin(), completion_order_.end(), 0);
     std::ranges::stable_sort(completion_order_, {},
@@ -221,13 +226,16 @@ Audit Ledger::close(std::span<Queue* const> queues) {
   enter_complete(schedule.windows.size(), queues);
   std::vector<std::uint32_t> arrivals(schedule.windows.size());
   for (unsigned device = 0; device < queues.size(); ++device) {
-    fetch(*queues[device], std::span(fetched_).first(schedule.tally_counts[device]),
+    // A lone device has the tallies in the outputs' order already.
+    const bool is_alone = queues.size() == 1;
+    fetch(*queues[device],
+          std::span(is_alone ? audit_.tallies : fetched_).first(schedule.tally_counts[device]),
           run_.ledger_memory(device));
     fetch(*queues[device], std::span(arrivals), reinterpret_cast<const std::byte*>(arrivals_on(device)));
     for (std::uint32_t window = 0; window < arrivals.size(); ++window) {
       if (arrivals[window] != sent(window, device)) audit_.damaged_windows.push_back(window);
     }
-    for (std::size_t i = 0; i < schedule.routes.size(); ++i) {
+    for (std::size_t i = 0; i < schedule.routes.size() && !is_alone; ++i) {
       if (schedule.routes[i].device == device) audit_.tallies[i] = fetched_[schedule.routes[i].tally];
     }
   }

@@ -38,6 +38,9 @@ class Ledger {
   /// What it needs on each device, at Run::ledger_memory. That memory must start as zeros.
   static std::uint64_t device_bytes(const Schedule& schedule);
 
+  /// About what it needs on the host besides.
+  static std::uint64_t host_bytes(const Schedule& schedule);
+
   explicit Ledger(const Run& run);
 
   /// Where an output's ops count overflows and the like.

@@ -42,6 +42,16 @@ void clear(const Run& run, Gaps gaps, std::span<Queue* const> queues) {
   for (Queue* queue : queues) queue->finish();
 }
 
+/// The host memory that grows with the number of outputs: their sums, the Tensor that the caller makes for
+/// each, and the pieces of the open windows.
+std::uint64_t bookkeeping_bytes(const Schedule& schedule, const RunSizes& sizes) {
+  constexpr std::uint64_t bytes_a_piece = sizeof(Piece) + sizeof(Extent) + sizeof(Op) + sizeof(Region);
+  const std::uint64_t open_pieces =
+      std::min<std::uint64_t>(schedule.rects.size(), most_rects_a_window * sizes.slots * sizes.devices);
+  return Ledger::host_bytes(schedule) + (schedule.routes.size() * sizeof(Tensor)) +
+         (open_pieces * bytes_a_piece);
+}
+
 }  // namespace
 
 RunSizes::RunSizes(const Schedule& schedule, const PipelineSettings& settings, DestinationTraits destination)
@@ -79,7 +89,13 @@ Pipeline::Pipeline(const Catalog& catalog, Fetcher& fetcher, Devices devices)
     workspaces_[i].near_cpus = cpus_near(devices_[i]->info().pci_address);
 }
 
-void Pipeline::check_fit(const RunSizes& sizes, const Destination& destination) const {
+void Pipeline::check_fit(const Schedule& schedule, const RunSizes& sizes,
+                         const Destination& destination) const {
+  const std::uint64_t bookkeeping = bookkeeping_bytes(schedule, sizes);
+  const std::uint64_t ledger = devices_.front()->is_host() ? sizes.devices * sizes.ledger_bytes : 0;
+  require_memory(bookkeeping + ledger,
+                 "The bookkeeping for " + format_count(schedule.routes.size(), "tensor"),
+                 "Load one --rank at a time, or --include less.");
   std::uint64_t host_bytes = 0;
   for (const std::deque<Slot>& slots : slots_) {
     for (std::size_t i = 0; i < sizes.slots; ++i) {
@@ -95,6 +111,7 @@ void Pipeline::check_fit(const RunSizes& sizes, const Destination& destination) 
       needed += destination.bytes_to_allocate(other);
     }
     if (needed == 0) continue;
+    if (device->is_host()) needed += bookkeeping;
     const std::uint64_t free = device->free_bytes();
     if (needed <= free) continue;
     fail(
@@ -143,7 +160,7 @@ RunResult Pipeline::run(const Layout& layout, const Schedule& schedule, const Pi
   FST_ASSERT(schedule.device_count() == devices_.size() && settings.chunk_bytes % read_alignment == 0);
   FST_ASSERT(schedule.limits.gathers == needs_gathering(settings.path, layout, devices_.size()));
   const RunSizes sizes(schedule, settings, destination.traits());
-  check_fit(sizes, destination);
+  check_fit(schedule, sizes, destination);
   equip(sizes);
   // Asking again and again, and not blocking, keeps the load cancellable behind a stream that is stuck.
   while (!destination.is_available()) {

@@ -4,6 +4,7 @@
 
 #include "plan/passes.hpp"
 #include "sys/fail.hpp"
+#include "sys/machine.hpp"
 #include "sys/numbers.hpp"
 #include "sys/reserve.hpp"
 #include "sys/text.hpp"
@@ -15,11 +16,17 @@ constexpr std::uint64_t piece_limit = 32'000'000;
 constexpr std::uint64_t padded_stride_multiple = 512;
 constexpr std::uint64_t row_padding = 256;
 
-void check_pieces(std::uint64_t count) {
-  if (count <= piece_limit) return;
-  fail(Failure::usage,
-       "The plan would have more than the limit of {}. Load one --rank at a time, or --include less.",
-       format_count(piece_limit, "piece"));
+/// Refuses a plan that would grow to `pieces` outputs or rectangles, by adding so many of each.
+void check_room(std::uint64_t pieces, std::uint64_t outputs, std::uint64_t rects) {
+  constexpr std::string_view remedy = "Load one --rank at a time, or --include less.";
+  if (pieces > piece_limit) {
+    fail(Failure::usage, "The plan would have more than the limit of {}. {}",
+         format_count(piece_limit, "piece"), remedy);
+  }
+  constexpr std::uint64_t scheduling_bytes = 24;  // the schedule and the destination add this to each
+  require_memory(
+      (outputs * (sizeof(Output) + scheduling_bytes)) + (rects * (sizeof(CopyRect) + scheduling_bytes)),
+      "A plan of " + format_count(pieces, "piece"), remedy);
 }
 
 /// As vLLM does on ROCm: FP8 linear layers, and experts that aren't quantised.
@@ -93,9 +100,15 @@ class OutputMaker {
       rects += (tensor.expert_ranks != nullptr ? 1 : ranks) *
                (tensor.slicing != nullptr ? tensor.slicing->strips.size() : 1);
     }
-    check_pieces(std::max(outputs, rects));
+    check_room(std::max(outputs, rects), outputs, rects);
     reserve_large(outputs_, outputs);
     reserve_large(rects_, rects);
+  }
+
+  /// A stack of matrices can need more rectangles than were reserved. Growing copies those so far.
+  void check_room_for_rects(std::uint64_t more) const {
+    const std::uint64_t count = rects_.size() + more;
+    if (count > rects_.capacity() || count > piece_limit) check_room(count, 0, count);
   }
 
   void add(const OutputRecipe& recipe, unsigned rank, LatestShape& latest) {
@@ -190,7 +203,7 @@ class OutputMaker {
       return;
     }
     // Whole rows, so a stack of matrices takes one rectangle for each matrix.
-    check_pieces(rects_.size() + source.outer);
+    check_room_for_rects(source.outer);
     const std::uint64_t rows_an_entry = source.inner / row;
     for (std::uint64_t outer = 0; outer < source.outer; ++outer) {
       CopyRect& rect = add_rect(tensor);
@@ -214,7 +227,7 @@ class OutputMaker {
       at[axis] = to.at;
       extents[axis] = to.extent;
     }
-    check_pieces(rects_.size() + from[0].size());
+    check_room_for_rects(from[0].size());
     for (std::uint64_t matrix = 0; matrix < from[0].size(); ++matrix) {
       CopyRect& rect = add_rect(tensor);
       rect.source_cols = tensor.shape.back();

@@ -41,6 +41,8 @@ void list_inputs(const Layout& layout, Schedule& schedule) {
     if (rect.conversion == Conversion::dequantize)
       keys.push_back((std::uint64_t{rect.scale_source} << 32) | no_rect);
   }
+  for (const std::uint32_t source : layout.checked_sources)
+    keys.push_back((std::uint64_t{source} << 32) | no_rect);
   if (!std::ranges::is_sorted(keys))
     std::ranges::stable_sort(keys);  // it merges, and each rank's are in order
   schedule.rects.reserve(layout.rects.size());

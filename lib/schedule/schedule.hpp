@@ -16,6 +16,10 @@ namespace fst {
 
 constexpr std::uint64_t tensor_alignment = 256;
 
+/// A window takes no further source beyond this. A rectangle needs some 400 bytes while its window is open,
+/// which is far more than the bytes of a tiny one.
+constexpr std::uint64_t most_rects_a_window = 4096;
+
 /// The way that an output's bytes take.
 struct Route {
   std::uint32_t tally = 0;       ///< index among its device's tallies

@@ -100,6 +100,8 @@ class WindowCutter {
     if (ranges_.empty()) return;
     ring_bytes_in_window_ += bytes_in_ring(schedule_.scratch_copy(index), source);
     if (ring_bytes_in_window_ > ring_bytes_per_window(limits_)) break_here();
+    const std::uint64_t rects = schedule_.rects_from(index).size();
+    if (rects_in_window_ + rects > most_rects_a_window) break_here();
     std::ranges::sort(ranges_, {}, &Range::begin);
     schedule_.sources.push_back(index);
     Range joined;
@@ -111,6 +113,7 @@ class WindowCutter {
       joined.end = std::max(joined.end, end);
     }
     cover(index, unit, joined);
+    rects_in_window_ += rects;
   }
 
  private:
@@ -120,8 +123,7 @@ class WindowCutter {
     std::uint64_t unit = element_bytes(source.dtype);
     ranges_.clear();
     converts_ = schedule_.scratch_copy(index) != nullptr;
-    const bool to_be_checked = source.stored_crc && !schedule_.rects_from(index).empty();
-    if (schedule_.scratch_copy(index) != nullptr || to_be_checked)
+    if (schedule_.scratch_copy(index) != nullptr || source.stored_crc)
       ranges_.push_back({source.offset, source.offset + source.bytes});
     for (const std::uint32_t rect_index : schedule_.rects_from(index)) {
       const CopyRect& rect = layout_.rects[rect_index];
@@ -180,6 +182,7 @@ class WindowCutter {
     limit_ = std::max(round_down(first_unit.end - 1, read_alignment) + span, first_unit.end);
     may_extend_ = true;
     ring_bytes_in_window_ = 0;
+    rects_in_window_ = 0;
     kept_.start_window();
   }
 
@@ -191,6 +194,7 @@ class WindowCutter {
   std::vector<Range> ranges_;
   std::uint64_t limit_ = 0;
   std::uint64_t ring_bytes_in_window_ = 0;
+  std::uint64_t rects_in_window_ = 0;
   bool may_extend_ = false;
   bool converts_ = false;
 };

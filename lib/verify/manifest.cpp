@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cctype>
+#include <exception>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <utility>
 
@@ -12,6 +14,7 @@
 #include "sys/fail.hpp"
 #include "sys/file.hpp"
 #include "sys/json_writer.hpp"
+#include "sys/machine.hpp"
 #include "sys/numbers.hpp"
 #include "sys/text.hpp"
 #include "verify/fingerprint.hpp"
@@ -21,7 +24,6 @@ namespace {
 
 constexpr std::string_view manifest_format = "fst-manifest";
 constexpr std::uint64_t manifest_version = 1;
-constexpr std::uint64_t manifest_limit_bytes = 512 * MiB;
 constexpr std::chrono::seconds longest_turn{30};  ///< of another process, at adding its ranks
 
 using ManifestKey = std::pair<unsigned, std::string_view>;
@@ -44,7 +46,9 @@ std::vector<const Tensor*> in_manifest_order(std::span<const Tensor> tensors) {
        printable(path), cause);
 }
 
-ManifestEntry parse_manifest_entry(const Json& json, std::size_t position, const std::string& path) {
+/// The result points into `json` and `shape`.
+ManifestEntry parse_manifest_entry(const Json& json, std::size_t position, const std::string& path,
+                                   std::vector<std::uint64_t>& shape) {
   const Json* name = json.find("name");
   if (name == nullptr || !name->is(Json::Type::string)) {
     refuse_manifest(path, fmt::format("tensor number {} has no name", position + 1));
@@ -67,13 +71,94 @@ ManifestEntry parse_manifest_entry(const Json& json, std::size_t position, const
   const std::optional<std::uint32_t> crc = parse_crc(field("crc32", Json::Type::string).text);
   require(crc.has_value(), "crc32");
 
-  ManifestEntry entry{static_cast<unsigned>(rank), name->text, *dtype, {}, *crc};
+  shape.clear();
   for (const Json& item : field("shape", Json::Type::array).items) {
     const std::optional<std::uint64_t> extent = item.as_unsigned();
     require(extent.has_value(), "shape");
-    entry.shape.push_back(*extent);
+    shape.push_back(*extent);
   }
-  return entry;
+  return {name->text, shape, static_cast<unsigned>(rank), *dtype, *crc};
+}
+
+void check_manifest_head(const Json& root, const std::string& path) {
+  const Json* format = root.find("format");
+  if (format == nullptr || lower(format->text) != manifest_format) {
+    fail(Failure::usage, "{} is not an fst manifest. Give --check a file that --write-manifest wrote.",
+         printable(path));
+  }
+  const Json* version_field = root.find("version");
+  const std::uint64_t version = version_field != nullptr ? version_field->as_unsigned().value_or(0) : 0;
+  if (version == 0) refuse_manifest(path, "it has no valid version");
+  if (version > manifest_version) {
+    fail(Failure::usage,
+         "{} is a manifest of version {}, newer than the {} that this fst reads. Upgrade fst.",
+         printable(path), version, manifest_version);
+  }
+  if (const Json* settings = root.find("settings"); settings != nullptr && !settings->is(Json::Type::object))
+    refuse_manifest(path, "its settings are not an object");
+  if (const Json* tensors = root.find("tensors"); tensors == nullptr || !tensors->is(Json::Type::array))
+    refuse_manifest(path, "it has no list of tensors");
+}
+
+void keep_entry(ManifestEntry entry, Manifest& manifest) {
+  std::vector<ManifestEntry>& entries = manifest.entries;
+  Manifest::Storage& storage = *manifest.storage;
+  if (entries.size() == entries.capacity()) {
+    constexpr std::uint64_t bytes_a_name = 128;  // with its place in the set
+    require_memory((entries.size() * sizeof(ManifestEntry)) + (storage.names.size() * bytes_a_name),
+                   "The rest of the manifest " + printable(manifest.path), "Check one --rank at a time.");
+  }
+  entry.name = *storage.names.insert(std::string(entry.name)).first;
+  entry.shape = *storage.shapes.insert({entry.shape.begin(), entry.shape.end()}).first;
+  entries.push_back(entry);
+}
+
+using RankFilter = std::function<bool(unsigned rank)>;
+
+/// Takes the entries one at a time, as `parse` finds them: all together as JSON they would need ten times
+/// the memory of the file.
+Manifest collect_manifest(const std::string& path, const RankFilter& keeps,
+                          const std::function<Json(const JsonList&)>& parse) {
+  Manifest manifest{.path = path};
+  std::vector<ManifestEntry>& entries = manifest.entries;
+  std::vector<std::uint64_t> shape;
+  std::exception_ptr bad_entry;  // held back, since another format or version would explain it
+  const auto take = [&](const Json& item) {
+    if (bad_entry) return;
+    try {
+      const ManifestEntry entry =
+          parse_manifest_entry(item, entries.size() + manifest.entries_passed_over, path, shape);
+      if (keeps(entry.rank)) return keep_entry(entry, manifest);
+      ++manifest.entries_passed_over;
+    } catch (const Error& error) {
+      if (error.failure() != Failure::usage) throw;
+      bad_entry = std::current_exception();
+    }
+  };
+  const Json root = parse({"tensors", take});
+  check_manifest_head(root, path);
+  if (bad_entry) std::rethrow_exception(bad_entry);
+  if (const Json* fingerprint = root.find("fingerprint")) manifest.fingerprint = lower(fingerprint->text);
+  if (const Json* settings = root.find("settings")) {
+    for (const Json& setting : settings->items) manifest.settings.emplace_back(setting.key, setting.text);
+  }
+
+  std::ranges::sort(entries, {}, manifest_key<ManifestEntry>);
+  if (const auto twice = std::ranges::adjacent_find(entries, {}, manifest_key<ManifestEntry>);
+      twice != entries.end()) {
+    refuse_manifest(path,
+                    fmt::format("it lists tensor {} of rank {} twice", quote(twice->name), twice->rank));
+  }
+  return manifest;
+}
+
+Manifest read_manifest_file(const std::string& path, const RankFilter& keeps) {
+  return collect_manifest(path, keeps,
+                          [&](const JsonList& list) { return read_json_list(path, Failure::usage, list); });
+}
+
+bool is_for_another_process(const Layout& layout, unsigned rank) {
+  return rank < layout.tp && !std::ranges::binary_search(layout.ranks, rank);
 }
 
 /// The same text for settings that differ only in order or letter case.
@@ -99,40 +184,61 @@ std::string difference_from(const ManifestEntry& entry, const Tensor& tensor) {
   return fmt::format("crc32 {:08x}, recorded as {:08x}", tensor.crc32.value(), entry.crc32);
 }
 
+/// Counts the tensors that differ in one way, and keeps a line for the first hundred.
+struct ManifestFaults {
+  std::string_view kind;
+  std::uint64_t count = 0;
+  std::string lines;
+
+  static constexpr std::uint64_t most_shown = 100;
+
+  void add(std::string_view text) {
+    if (++count <= most_shown) lines += fmt::format("\n  {:8} {}", kind, text);
+  }
+  [[nodiscard]] std::string listed() const {
+    return count <= most_shown ? lines
+                               : fmt::format("{}\n  {:8} and {} more", lines, kind, count - most_shown);
+  }
+};
+
 /// What other processes of the job have put into the manifest. One that can't be read, or has other
 /// settings or another fingerprint, is left from another load, and is replaced.
-std::vector<ManifestEntry> entries_of_other_ranks(const std::string& path, const Layout& layout,
-                                                  std::string_view fingerprint) {
-  Manifest manifest;
+Manifest manifest_of_other_ranks(const std::string& path, const Layout& layout,
+                                 std::string_view fingerprint) {
   try {
-    manifest = parse_manifest(read_text_file(path, manifest_limit_bytes, Failure::usage), path);
+    Manifest manifest =
+        read_manifest_file(path, [&](unsigned rank) { return is_for_another_process(layout, rank); });
+    if (manifest.fingerprint == fingerprint &&
+        describe_settings(manifest.settings) == describe_settings(layout.settings))
+      return manifest;
   } catch (const Error& error) {
     if (error.failure() != Failure::usage) throw;
   }
-  if (manifest.fingerprint != fingerprint ||
-      describe_settings(manifest.settings) != describe_settings(layout.settings))
-    return {};
-  std::erase_if(manifest.entries, [&](const ManifestEntry& entry) {
-    return entry.rank >= layout.tp || std::ranges::binary_search(layout.ranks, entry.rank);
-  });
-  return std::move(manifest.entries);
+  return {};
 }
 
-std::string manifest_text(const Settings& settings, std::string_view fingerprint,
-                          std::span<const ManifestEntry> entries) {
+void write_entries(const std::string& path, const Settings& settings, std::string_view fingerprint,
+                   std::span<const ManifestEntry> entries) {
   JsonWriter json(2);
   json.begin_object().field("format", manifest_format).field("version", manifest_version);
   if (!fingerprint.empty()) json.field("fingerprint", fingerprint);
   json.key("settings").begin_object();
   for (const auto& [name, value] : settings) json.field(name, std::string_view(value));
   json.end().key("tensors").begin_array();
-  for (const ManifestEntry& entry : entries) {
-    const std::string crc = fmt::format("{:08x}", entry.crc32);
-    json.begin_object().field("rank", entry.rank).field("name", std::string_view(entry.name));
-    json.field("dtype", name_of(entry.dtype)).field("shape", entry.shape);
-    json.field("crc32", std::string_view(crc)).end();
-  }
-  return json.finish();
+  bool finished = false;
+  replace_file(path, [&] {
+    constexpr std::size_t entries_a_piece = 8192;
+    if (entries.empty()) return std::exchange(finished, true) ? std::string() : json.finish();
+    const auto piece = entries.first(std::min(entries.size(), entries_a_piece));
+    for (const ManifestEntry& entry : piece) {
+      const std::string crc = fmt::format("{:08x}", entry.crc32);
+      json.begin_object().field("rank", entry.rank).field("name", entry.name);
+      json.field("dtype", name_of(entry.dtype)).field("shape", entry.shape);
+      json.field("crc32", std::string_view(crc)).end();
+    }
+    entries = entries.subspan(piece.size());
+    return json.take();
+  });
 }
 
 /// Ends the report's line about a manifest that several processes write.
@@ -151,46 +257,14 @@ std::string describe_absent_ranks(std::span<const ManifestEntry> entries, const 
 }  // namespace
 
 Manifest parse_manifest(std::string_view text, const std::string& path) {
-  const Json root = parse_json(text, path, Failure::usage);
-  const Json* format = root.find("format");
-  if (format == nullptr || lower(format->text) != manifest_format) {
-    fail(Failure::usage, "{} is not an fst manifest. Give --check a file that --write-manifest wrote.",
-         printable(path));
-  }
-  const Json* version_field = root.find("version");
-  const std::uint64_t version = version_field != nullptr ? version_field->as_unsigned().value_or(0) : 0;
-  if (version == 0) refuse_manifest(path, "it has no valid version");
-  if (version > manifest_version) {
-    fail(Failure::usage,
-         "{} is a manifest of version {}, newer than the {} that this fst reads. Upgrade fst.",
-         printable(path), version, manifest_version);
-  }
-
-  Manifest manifest{.path = path};
-  if (const Json* fingerprint = root.find("fingerprint")) manifest.fingerprint = lower(fingerprint->text);
-  if (const Json* settings = root.find("settings")) {
-    if (!settings->is(Json::Type::object)) refuse_manifest(path, "its settings are not an object");
-    for (const Json& setting : settings->items) manifest.settings.emplace_back(setting.key, setting.text);
-  }
-  const Json* tensors = root.find("tensors");
-  if (tensors == nullptr || !tensors->is(Json::Type::array))
-    refuse_manifest(path, "it has no list of tensors");
-  std::vector<ManifestEntry>& entries = manifest.entries;
-  entries.reserve(tensors->items.size());
-  for (const Json& item : tensors->items) entries.push_back(parse_manifest_entry(item, entries.size(), path));
-
-  std::ranges::sort(entries, {}, manifest_key<ManifestEntry>);
-  if (const auto twice = std::ranges::adjacent_find(entries, {}, manifest_key<ManifestEntry>);
-      twice != entries.end()) {
-    refuse_manifest(path,
-                    fmt::format("it lists tensor {} of rank {} twice", quote(twice->name), twice->rank));
-  }
-  return manifest;
+  return collect_manifest(
+      path, [](unsigned) { return true; },
+      [&](const JsonList& list) { return parse_json_list(text, path, Failure::usage, list); });
 }
 
 Manifest read_manifest(const Options& options, const Catalog& catalog, const Layout& layout) {
   Manifest manifest =
-      parse_manifest(read_text_file(options.check, manifest_limit_bytes, Failure::usage), options.check);
+      read_manifest_file(options.check, [&](unsigned rank) { return !is_for_another_process(layout, rank); });
   // Saved ranks have the settings of their save in their bytes, so only the checksums can tell.
   if (catalog.saved_tp != 0 || catalog.save_metadata) return manifest;
   const std::string recorded = describe_settings(manifest.settings);
@@ -205,45 +279,38 @@ Manifest read_manifest(const Options& options, const Catalog& catalog, const Lay
 
 std::string check_manifest(const Manifest& manifest, std::span<const Tensor> tensors, const Layout& layout,
                            const Options& options) {
-  std::vector<std::string> changed;
-  std::vector<std::string> missing;
-  std::vector<std::string> extra;
+  ManifestFaults changed{"changed"};
+  ManifestFaults missing{"missing"};
+  ManifestFaults extra{"extra"};
   const auto label = [&](const auto& item) { return label_of(layout, item.name, item.rank); };
   const Selection selection(options);
   auto entry = manifest.entries.begin();
   const auto pass_entries_before = [&](std::optional<ManifestKey> key) {
     for (; entry != manifest.entries.end() && (!key || manifest_key(*entry) < *key); ++entry) {
-      const bool for_another_process =
-          entry->rank < layout.tp && !std::ranges::binary_search(layout.ranks, entry->rank);
-      if (!for_another_process && !is_left_out(layout, selection, entry->name))
-        missing.push_back(label(*entry));
+      if (!is_left_out(layout, selection, std::string(entry->name))) missing.add(label(*entry));
     }
   };
   for (const Tensor* tensor : in_manifest_order(tensors)) {
     pass_entries_before(manifest_key(*tensor));
     if (entry == manifest.entries.end() || manifest_key(*entry) != manifest_key(*tensor)) {
-      extra.push_back(label(*tensor));
+      extra.add(label(*tensor));
     } else if (const std::string difference = difference_from(*entry++, *tensor); !difference.empty()) {
-      changed.push_back(fmt::format("{}: {}", label(*tensor), difference));
+      changed.add(fmt::format("{}: {}", label(*tensor), difference));
     }
   }
   pass_entries_before(std::nullopt);
 
-  if (changed.empty() && missing.empty() && extra.empty()) {
-    const std::size_t left_out = manifest.entries.size() - tensors.size();
+  if (changed.count + missing.count + extra.count == 0) {
+    const std::size_t left_out = manifest.entries.size() + manifest.entries_passed_over - tensors.size();
     return fmt::format(
         "{} equal to the manifest {}{}", format_count(tensors.size(), "tensor"), printable(manifest.path),
         left_out > 0 ? fmt::format(", which lists {} more that were not chosen", left_out) : "");
   }
-  const auto lines = [](std::string_view kind, const std::vector<std::string>& items) {
-    const std::string start = fmt::format("\n  {:8} ", kind);
-    return items.empty() ? "" : start + join(items, start, 100);
-  };
   fail(Failure::integrity,
        "the tensors differ from the manifest {}: {} changed, {} missing, {} extra.{}{}{}\nDownload the "
        "checkpoint again or, if the change is meant, write a new manifest.",
-       printable(manifest.path), changed.size(), missing.size(), extra.size(), lines("changed", changed),
-       lines("missing", missing), lines("extra", extra));
+       printable(manifest.path), changed.count, missing.count, extra.count, changed.listed(),
+       missing.listed(), extra.listed());
 }
 
 void check_manifest_target(const Options& options) {
@@ -287,24 +354,24 @@ std::string write_manifest(std::span<const Tensor> tensors, const Catalog& catal
                            const Options& options) {
   check_manifest_target(options);
   const std::string& path = options.write_manifest;
-  File lock;
-  std::string fingerprint;
-  std::vector<ManifestEntry> entries;
   // A launcher gives every process the same options, so they take turns to add their ranks to one file.
-  if (std::error_code ignored; !layout.has_all_ranks() && !std::filesystem::is_other(path, ignored)) {
-    fingerprint = fmt::format("{:08x}", fingerprint_of(catalog, options));
-    lock = lock_file(path, longest_turn);
-    entries = entries_of_other_ranks(path, layout, fingerprint);
+  std::error_code ignored;
+  const bool takes_turns = !layout.has_all_ranks() && !std::filesystem::is_other(path, ignored);
+  const std::string fingerprint = takes_turns ? fmt::format("{:08x}", fingerprint_of(catalog, options)) : "";
+  const File lock = takes_turns ? lock_file(path, longest_turn) : File();
+  Manifest manifest;
+  std::vector<ManifestEntry>& entries = manifest.entries;
+  try {
+    if (takes_turns) manifest = manifest_of_other_ranks(path, layout, fingerprint);
+    entries.reserve(entries.size() + tensors.size());
+    for (const Tensor& tensor : tensors)
+      entries.push_back({tensor.name, tensor.shape, tensor.rank, tensor.dtype, tensor.crc32.value()});
+    std::ranges::sort(entries, {}, manifest_key<ManifestEntry>);
+    write_entries(path, layout.settings, fingerprint, entries);
+  } catch (...) {
+    if (takes_turns) remove_if_empty(lock);
+    throw;
   }
-  for (const Tensor& tensor : tensors) {
-    entries.push_back({tensor.rank,
-                       std::string(tensor.name),
-                       tensor.dtype,
-                       {tensor.shape.begin(), tensor.shape.end()},
-                       tensor.crc32.value()});
-  }
-  std::ranges::sort(entries, {}, manifest_key<ManifestEntry>);
-  replace_file(path, manifest_text(layout.settings, fingerprint, entries));
   return fmt::format("wrote a manifest of {} to {}{}", format_count(entries.size(), "tensor"),
                      printable(path), layout.has_all_ranks() ? "" : describe_absent_ranks(entries, layout));
 }

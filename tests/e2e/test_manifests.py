@@ -1,12 +1,15 @@
 """--write-manifest and --check."""
 
 import json
+import os
+import resource
 import shutil
 from pathlib import Path
 
 import pytest
 from checkpoints import INDEX, assert_mentions, resaved, weights, write_json, write_sharded
 from harness import summary, write_safetensors
+from saving import limit
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "manifest-v1.json"
 TENSORS = {
@@ -129,3 +132,31 @@ def test_a_failed_check_leaves_the_manifest_as_it_was(fst, model, tmp_path):
 
 def test_manifests_need_checksums(fst, model):
     assert "--verify off" in fst.error(2, model, "--check", VERSION_1, "--verify", "off")
+
+
+def test_a_manifest_of_any_size_is_read(fst, model, tmp_path):
+    """Release 0.1 wrote manifests beyond the 512 MiB that it read. Here a hole shows that they are parsed."""
+    manifest = Path(shutil.copy(VERSION_1, tmp_path))
+    os.truncate(manifest, 1 << 40)
+    assert "must not be followed by other values" in fst.error(2, model, "--check", manifest)
+
+
+def test_a_long_manifest_is_whole_and_its_differences_are_counted(fst, model, tmp_path):
+    manifest, names = tmp_path / "manifest.json", [f"w{i:05}" for i in range(9000)]
+    fst.report(write_safetensors(model, weights(*names)), "--write-manifest", manifest)
+    assert [tensor["name"] for tensor in json.loads(manifest.read_text())["tensors"]] == names
+    assert passes(fst, model, "--check", manifest)
+    message = fst.error(4, write_safetensors(model, weights(names[0])), "--check", manifest)
+    assert_mentions(message, "8999 missing", "'w00100'", "and 8899 more")
+
+
+def test_a_failed_write_of_one_rank_leaves_what_was_there(fst, model, tmp_path):
+    manifest = tmp_path / "manifest.json"
+    arguments = [model, "--tp", 2, "--write-manifest", manifest, "--device", "cpu", "--rank"]
+    no_space = limit(resource.RLIMIT_FSIZE, 10)
+    assert "cannot write" in fst.error(1, *arguments, 0, preexec_fn=no_space)
+    assert list(tmp_path.iterdir()) == [model]
+    fst.report(*arguments, 0)
+    before = manifest.read_bytes()
+    fst.error(1, *arguments, 1, preexec_fn=no_space)
+    assert manifest.read_bytes() == before
