@@ -1,4 +1,5 @@
 #include "api/state.hpp"
+#include "load/empty_choice.hpp"
 #include "sys/fail.hpp"
 
 namespace fst {
@@ -31,6 +32,7 @@ TensorStream Plan::iterate(std::uint64_t budget_bytes) const {
          "stream, sha256, min-gbps, save, check and write-manifest concern a whole load, so an iterator "
          "can't take them. Use load for those.");
   }
+  refuse_empty_choice(*state_);
   return TensorStream(make_process_bound<detail::StreamState>(state_, budget_bytes));
 }
 

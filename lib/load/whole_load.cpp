@@ -2,6 +2,7 @@
 
 #include "devices/devices.hpp"
 #include "load/claims.hpp"
+#include "load/empty_choice.hpp"
 #include "load/loader.hpp"
 #include "save/saver.hpp"
 #include "schedule/geometry.hpp"
@@ -84,9 +85,14 @@ WholeLoad load_whole(const std::shared_ptr<const LoadPlan>& plan, const CallerBu
   const Options& options = plan->setup.options;
   const Layout& layout = plan->layout;
   // Whatever can be refused is refused before any data is read.
+  refuse_empty_choice(*plan);
   const auto manifest =
       options.check.empty() ? std::nullopt : std::optional(read_manifest(options, catalog, layout));
   if (!options.write_manifest.empty()) check_manifest_target(options);
+  Diagnostics done;
+  // It will fail, and only the hashes that there are can tell how. Otherwise the load, which is faster, goes
+  // first.
+  if (options.sha256 && !all_have_sha256(catalog)) check_sha256(catalog, done, on_progress);
   const auto saver = options.save.empty() ? nullptr : make_saver(catalog, layout, options);
 
   auto loader = std::make_unique<Loader>(setup_of(plan), plan->report);
@@ -97,7 +103,6 @@ WholeLoad load_whole(const std::shared_ptr<const LoadPlan>& plan, const CallerBu
   loaded.clean_up = make_process_bound<std::future<void>>(
       std::async([done = std::move(loader)]() mutable { done.reset(); }));
 
-  Diagnostics done;
   if (options.sha256) check_sha256(catalog, done, on_progress);
   if (manifest) done.check("manifest-equal", check_manifest(*manifest, loaded.tensors, layout, options));
   if (saver && !options.stream) save_resident(*plan, loaded.tensors, *saver, on_progress);

@@ -52,6 +52,11 @@ std::string sha256_of(const Source& storage, const SourceFile& source, std::atom
 
 }  // namespace
 
+bool all_have_sha256(const Catalog& catalog) {
+  return std::ranges::all_of(catalog.files,
+                             [](const SourceFile& file) { return recorded_sha256(file.path).has_value(); });
+}
+
 void check_sha256(const Catalog& catalog, Diagnostics& diagnostics, const OnProgress& on_progress) {
   std::vector<FileToHash> jobs;
   std::vector<std::string> unrecorded;
@@ -61,19 +66,13 @@ void check_sha256(const Catalog& catalog, Diagnostics& diagnostics, const OnProg
       jobs.push_back({.file = &file, .recorded = std::move(*recorded)});
       total_bytes += file.identity.size;
     } else {
-      unrecorded.push_back(file.path);
+      unrecorded.push_back(printable(file.path));
     }
   }
-  if (!unrecorded.empty()) {
-    diagnostics.warn("sha256-unrecorded",
-                     fmt::format("no SHA-256 is recorded for {}, which --sha256 therefore cannot check: {}",
-                                 format_count(unrecorded.size(), "file"), list_names(unrecorded)));
-  }
-  if (jobs.empty()) return;
 
   std::atomic<std::uint64_t> done_bytes = 0;
   parallel_for(
-      jobs.size(), std::min(usable_cpus(), 64U),
+      jobs.size(), within_descriptors(std::min(usable_cpus(), 64U), 2),
       [&](std::size_t i, const std::stop_token& stop) {
         jobs[i].computed = sha256_of(*catalog.source, *jobs[i].file, done_bytes, stop);
       },
@@ -90,6 +89,13 @@ void check_sha256(const Catalog& catalog, Diagnostics& diagnostics, const OnProg
     fail(Failure::integrity,
          "the SHA-256 of {} differs from the hub's:{}\nFetch again with `hf download --force-download`.",
          format_count(mismatches.size(), "file"), list_lines(mismatches));
+  }
+  if (!unrecorded.empty()) {
+    fail(Failure::unavailable,
+         "no SHA-256 is recorded for {} of {}, which --sha256 therefore cannot check:{}\nDownload the model "
+         "with "
+         "`hf download`, which records the hashes, or use --check with a manifest instead.",
+         unrecorded.size(), format_count(catalog.files.size(), "file"), list_lines(unrecorded));
   }
   diagnostics.check("sha256",
                     fmt::format("SHA-256 of {} equal to the hub's", format_count(jobs.size(), "file")));

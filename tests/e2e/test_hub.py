@@ -6,7 +6,7 @@ import random
 
 import pytest
 from checkpoints import assert_mentions, load, weights, write_sharded
-from harness import summary, write_safetensors
+from harness import summary, write_safetensors, write_sparse
 
 OLD, NEW = "1" * 40, "2abc" * 10
 UNSET = dict.fromkeys(["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME"], "")
@@ -124,14 +124,16 @@ def test_sha256_of_a_local_dir_download(fst, tmp_path):
     for path, etag in {hashed: sha256(hashed), small: "f" * 40}.items():
         (records / f"{path.name}.metadata").write_text(f"{NEW}\n{etag}\n1700000000.5\n")
 
-    report = fst.report(tmp_path / "unet", "--sha256")
-    assert "SHA-256 of 1 file" in " ".join(report["checks"])
-    assert_mentions(" ".join(report["warnings"]), "no SHA-256", "small.safetensors", "own.safetensors")
+    assert "SHA-256 of 1 file" in " ".join(fst.report(hashed, "--sha256")["checks"])
+    message = fst.error(5, tmp_path / "unet", "--sha256")
+    assert_mentions(message, "no SHA-256", "2 of 3 files", "small.safetensors", "own.safetensors")
+    assert hashed.name not in message
     damage(hashed)
     assert_mentions(fst.error(4, tmp_path / "unet", "--sha256"), hashed, sha256(hashed))
 
 
-def test_sha256_claims_nothing_where_nothing_is_recorded(fst, tmp_path):
-    report = fst.report(write_safetensors(tmp_path / "m.safetensors", weights("a")), "--sha256")
-    assert "SHA-256" not in " ".join(report["checks"])
-    assert "no SHA-256" in " ".join(report["warnings"])
+def test_sha256_with_nothing_recorded_reads_and_writes_nothing(fst, tmp_path):
+    path = write_sparse(tmp_path / "m.safetensors", {"w": ("U8", [1 << 42])})
+    outputs = ["--save", tmp_path / "saved", "--write-manifest", tmp_path / "manifest.json"]
+    assert_mentions(fst.error(5, path, "--sha256", "--stream", *outputs), "no SHA-256", path)
+    assert list(tmp_path.iterdir()) == [path]
