@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <set>
+#include <unordered_set>
 
+#include "checkpoint/header.hpp"
 #include "checkpoint/index.hpp"
 #include "checkpoint/paths.hpp"
 #include "checkpoint/second_name.hpp"
@@ -63,25 +65,43 @@ const SourceTensor* first_dropped(const Catalog& catalog, const Layout& layout, 
   return nullptr;
 }
 
-bool was_saved_with_selection(const SaveMetadata& saved) {
-  return std::ranges::any_of(split(saved.settings, ' '), [](std::string_view word) {
-    return word.starts_with("include=") || word.starts_with("exclude=") || word.starts_with("names=");
+/// Whether any of the saves that led to the source had one of these settings.
+bool was_saved_with(const Catalog& catalog, std::initializer_list<std::string_view> settings) {
+  if (!catalog.save_metadata) return false;
+  return std::ranges::any_of(split(catalog.save_metadata->settings, ' '), [&](std::string_view word) {
+    return std::ranges::any_of(settings, [&](std::string_view setting) { return word.starts_with(setting); });
   });
 }
 
-/// Whether the files that were named have siblings, by their metadata, their numbers or their index.
+/// Whether the catalog has fewer than half of the tensors that `others` name.
+template <class Entries>
+bool lacks_most_of(const Entries& others, const Catalog& catalog) {
+  std::unordered_set<std::string_view> names;
+  for (const SourceTensor& tensor : catalog.tensors) names.insert(tensor.name);
+  const auto is_held = [&](const auto& other) { return names.contains(other.name); };
+  return 2 * std::ranges::count_if(others, is_held) < std::ssize(others);
+}
+
+/// Whether files that were named are only some of their model's, or an add-on, such as a value head.
 bool lacks_files(const Catalog& catalog) {
   const std::size_t count = catalog.files.size();
   if (const auto& saved = catalog.save_metadata) return count < std::max(saved->tp, saved->parts);
   if (!was_named_by_files(catalog)) return false;
   const std::string first = first_file_name(catalog);
   if (const auto shard = shard_number_in(first); shard && count < shard->total) return true;
-  if (!source_has(catalog, model_index)) return false;
+  const bool takes_folders_config =
+      source_has(catalog, "config.json") && source_of(catalog) == Convention::Source::model;
   try {
-    const Index index = read_index(path_in(catalog.folder, model_index));
-    return std::ranges::binary_search(index.files, first) && count < index.files.size();
-  } catch (const Error&) {
-    return false;  // naming the files is the way round a broken index
+    if (source_has(catalog, model_index)) {
+      const Index index = read_index(path_in(catalog.folder, model_index));
+      if (std::ranges::binary_search(index.files, first)) return count < index.files.size();
+      if (first != model_file) return takes_folders_config && lacks_most_of(index.entries, catalog);
+    }
+    return takes_folders_config && first != model_file && source_has(catalog, model_file) &&
+           lacks_most_of(read_header(path_in(catalog.folder, model_file), true).tensors, catalog);
+  } catch (const Error& error) {
+    if (error.failure() != Failure::checkpoint) throw;
+    return false;  // naming the files is the way round a broken neighbour
   }
 }
 
@@ -90,21 +110,16 @@ std::string what_is_lacking(const Catalog& catalog, const Layout& layout, const 
   if (const SourceTensor* dropped = first_dropped(catalog, layout, options))
     return fmt::format("the options leave out tensors, such as {}", quote(dropped->name));
   if (lacks_files(catalog)) return "only some of the model's files were given";
-  if (catalog.save_metadata && was_saved_with_selection(*catalog.save_metadata))
+  if (catalog.save_metadata &&
+      (source_has(catalog, partial_index) || was_saved_with(catalog, {"include=", "exclude=", "names="}))) {
     return "the source was itself saved from a choice of tensors";
+  }
   return "";
 }
 
 bool changes_quantization(const Layout& layout) {
   return std::ranges::any_of(std::set{Conversion::quantize, Conversion::dequantize, Conversion::to_fnuz},
                              [&](Conversion conversion) { return layout.conversions.contains(conversion); });
-}
-
-/// The same for an earlier save, whose config files were no more able to tell of it.
-bool was_saved_requantized(const SaveMetadata& saved) {
-  return std::ranges::any_of(split(saved.settings, ' '), [](std::string_view word) {
-    return word.starts_with("quantize=") || word.starts_with("dequantize=") || word.starts_with("fp8=");
-  });
 }
 
 }  // namespace
@@ -116,8 +131,8 @@ bool was_named_by_files(const Catalog& catalog) {
 Convention convention_of(const Catalog& catalog, const Layout& layout, const Options& options) {
   Convention convention{.source = source_of(catalog)};
   convention.entry = entry_of(catalog, convention.source);
-  const bool requantized = changes_quantization(layout) ||
-                           (catalog.save_metadata && was_saved_requantized(*catalog.save_metadata));
+  const bool requantized =
+      changes_quantization(layout) || was_saved_with(catalog, {"quantize=", "dequantize=", "fp8="});
   if (layout.tp > 1 || has_vllm_layout(catalog, layout)) {
     convention.contents = Convention::Contents::ranks;
   } else if (convention.source == Convention::Source::pipeline) {

@@ -84,8 +84,10 @@ class SourceSurvey {
       loaded_files_.emplace(file.identity.device, file.identity.inode);
       loaded_folders_.insert(fs::weakly_canonical(fs::absolute(file.path).parent_path()));
     }
-    for (const SourceTensor& tensor : catalog.tensors)
+    for (const SourceTensor& tensor : catalog.tensors) {
       parameters_ += tensor.bytes * 8 / bits_of(tensor.dtype);
+      vectors_ += tensor.shape.size() == 1 && tensor.rank == catalog.tensors[0].rank ? 1 : 0;
+    }
   }
 
   SourceFiles run() {
@@ -147,21 +149,32 @@ class SourceSurvey {
     return !error && bytes >= parameters_ && matches_any(opaque_weights, name) && !is_read_with_model(name);
   }
 
-  /// Whether a safetensors file belongs to another copy of the model, perhaps sharded or converted.
-  bool is_of_another_copy(const fs::path& path) {
-    const std::optional<WeightsName> weights = classify_name(path.filename());
-    if (!weights || weights->is_index) return false;
-    if (weights->variant == ranks_variant || weights->variant == "consolidated") return true;
+  /// Whether a folder holds another copy of the model. A quantised copy still has its norms and biases, so
+  /// half as many tensors as those are enough, while a draft model or a codec shares only a few.
+  bool holds_another_copy(const fs::path& folder, std::span<const std::string> names) {
+    std::size_t shared = 0;
+    for (const std::string& name : names) {
+      const std::optional<WeightsName> weights = classify_name(name);
+      // PEFT keeps a model's further adapters in subfolders, with the same tensor names.
+      if (!weights || weights->is_index || weights->variant == adapter_variant) continue;
+      if (weights->variant == ranks_variant || weights->variant == "consolidated") return true;
+      shared += count_shared_tensors(folder / name);
+    }
+    return shared > 0 && 2 * shared >= (vectors_ > 0 ? vectors_ : catalog_.tensors.size());
+  }
+
+  std::size_t count_shared_tensors(const fs::path& file) {
     if (tensors_.empty()) {
       for (const SourceTensor& tensor : catalog_.tensors) tensors_.emplace(tensor.name, &tensor);
     }
     try {
-      return std::ranges::any_of(read_header(path, true).tensors, [&](const SourceTensor& tensor) {
+      return std::ranges::count_if(read_header(file, true).tensors, [&](const SourceTensor& tensor) {
         const auto ours = tensors_.find(tensor.name);
         return ours != tensors_.end() && ours->second->shape == tensor.shape;
       });
-    } catch (const Error&) {
-      return false;  // a damaged file is copied as it is
+    } catch (const Error& error) {
+      if (error.failure() != Failure::checkpoint) throw;
+      return 0;  // a damaged file is copied as it is
     }
   }
 
@@ -208,8 +221,7 @@ class SourceSurvey {
 
     const bool beside_loaded = convention_.source == Convention::Source::pipeline ||
                                loaded_folders_.contains(fs::weakly_canonical(path));
-    const auto is_copy = [&](const std::string& name) { return is_of_another_copy(path / name); };
-    if (!in_module && !beside_loaded && std::ranges::any_of(names, is_copy)) return leave_out();
+    if (!in_module && !beside_loaded && holds_another_copy(path, names)) return leave_out();
     for (const std::string& name : names) {
       if (is_accounted_for(path / name)) continue;
       const std::string within = path_in(folder, name);
@@ -232,6 +244,7 @@ class SourceSurvey {
   std::set<fs::path> loaded_folders_;
   std::unordered_map<std::string_view, const SourceTensor*> tensors_;  ///< filled when first needed
   std::uint64_t parameters_ = 0;
+  std::size_t vectors_ = 0;  ///< tensors of one dimension
   bool takes_all_ = false;
   bool has_config_ = false;
   bool has_other_model_ = false;  ///< weights that aren't an adapter's

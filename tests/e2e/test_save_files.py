@@ -176,6 +176,13 @@ def test_a_model_with_an_adapter_beside_it(fst, model, tmp_path, out):
     assert sorted(tree(tmp_path / "alone")) == ["adapter_config.json", ADAPTER, shard(0), "tokenizer.json"]
 
 
+def test_an_adapter_keeps_the_further_adapters_in_its_subfolders(fst, tmp_path, out):
+    source = write_adapter(tmp_path / "adapter")
+    write_adapter(source / "second", seed=1)
+    fst.report(source, "--save", out)
+    assert tree(out / "second") == tree(source / "second")
+
+
 def is_guarded(folder):
     (file,) = json.loads((folder / INDEX).read_text())["weight_map"].values()
     return not (folder / file).exists()
@@ -187,11 +194,14 @@ def test_a_part_of_a_model_never_gets_a_true_index(fst, model, tmp_path):
     fst.report(model, "--tp", 2, "--save", tmp_path / "ranks")
     assert is_guarded(tmp_path / "ranks")
     parts = [(model, "--include", "*.mlp.*"), (tmp_path / "part0",), (shards[0],), (indexed[1],)]
-    for number, arguments in enumerate([*parts, (tmp_path / "ranks" / shard(1),)]):
+    parts += [(tmp_path / "part2",), (tmp_path / "ranks" / shard(1),)]
+    parts += [(write_safetensors(model / "head.fp32.safetensors", weights("value_head")),)]
+    tuned = shutil.copy(model / "model.safetensors", model / "tuned.fp16.safetensors")
+    for number, arguments in enumerate(parts):
         part = tmp_path / f"part{number}"
         assert "saved-partial" in remarks(fst.report(*arguments, "--save", part))
         assert is_guarded(part) and fst.tensors(part) == fst.tensors(*arguments)
-    for number, arguments in enumerate([(model, "--include", "*"), shards, indexed]):
+    for number, arguments in enumerate([(model, "--include", "*"), shards, indexed, (tuned,)]):
         assert "saved-partial" not in remarks(fst.report(*arguments, "--save", tmp_path / f"whole{number}"))
         assert "model-rank" in (tmp_path / f"whole{number}" / INDEX).read_text()
 

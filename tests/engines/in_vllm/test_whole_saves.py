@@ -60,6 +60,7 @@ def test_mistrals_own_format(checkpoint, tmp_path):
     assert_loads_as_source(tmp_path / "saved", source)
 
 
+@pytest.mark.filterwarnings("ignore:The save is not a whole model")
 @pytest.mark.parametrize("options", [{"tp": 2}, {"exclude": ["*.experts.1.*"]}], ids=str)
 def test_the_default_loader_takes_no_ranks_and_no_part(checkpoint, tmp_path, options):
     fstload.load(checkpoint("qwen3_moe"), "cpu", save=tmp_path, **options)
