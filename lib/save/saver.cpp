@@ -14,6 +14,7 @@
 #include "save/staging.hpp"
 #include "save/target_folder.hpp"
 #include "sys/fail.hpp"
+#include "sys/machine.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
@@ -112,7 +113,6 @@ class FolderSaver final : public Saver {
 
  private:
   using OpenedFile = std::pair<std::uint32_t, std::shared_ptr<const File>>;
-  static constexpr std::size_t most_open_files = 16;
 
   void check_free_space() const {
     std::uint64_t needed = set_.total_bytes();
@@ -167,7 +167,7 @@ class FolderSaver final : public Saver {
     const std::lock_guard guard(mutex_);
     const auto found = std::ranges::find(open_files_, saved_file, &OpenedFile::first);
     if (found != open_files_.end()) return found->second;
-    if (open_files_.size() == most_open_files) open_files_.pop_front();
+    if (open_files_.size() == most_open_files_) open_files_.pop_front();
     auto file = std::make_shared<const File>(open_staged(set_.saved_files()[saved_file].file_name()));
     return open_files_.emplace_back(saved_file, std::move(file)).second;
   }
@@ -198,6 +198,7 @@ class FolderSaver final : public Saver {
   std::optional<TargetFolder> target_;
   std::optional<FolderLock> lock_;
   std::optional<Staging> staging_;
+  std::size_t most_open_files_ = within_descriptors(16, 4);
   std::mutex mutex_;
   std::deque<OpenedFile> open_files_;  ///< the most recently opened; guarded by mutex_
 };
