@@ -74,6 +74,9 @@ void add_to_catalog(std::vector<Header>& headers, const std::string& prefix, Cat
   for (const Header& header : headers) count += header.tensors.size();
   for (Header& header : headers) {
     if (!catalog.save_metadata) catalog.save_metadata = header.save_metadata;
+    if (header.save_metadata && catalog.save_metadata)
+      catalog.save_metadata->origins =
+          std::max(catalog.save_metadata->origins, header.save_metadata->origins);
     for (SourceTensor& tensor : header.tensors) {
       tensor.file = catalog.files.size();
       if (!prefix.empty()) tensor.name.insert(0, prefix);

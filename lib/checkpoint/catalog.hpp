@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -24,6 +25,7 @@ struct SourceTensor {
   std::uint64_t bytes = 0;
   unsigned rank = 0;                        ///< in a folder of saved ranks
   std::optional<std::uint32_t> stored_crc;  ///< what --save recorded
+  std::shared_ptr<const Origin> origin;  ///< of a rank's saved tensor, if that is recorded and it isn't whole
 };
 
 struct MetadataEntry {

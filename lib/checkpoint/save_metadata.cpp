@@ -95,6 +95,7 @@ void parse_save_metadata(Header& header) {
     if (!tensor.stored_crc)
       refuse_save_metadata(header, fmt::format("tensor {} has no valid stored checksum", quote(tensor.name)));
   }
+  header.save_metadata->origins = parse_origins(header);
 }
 
 void refuse_save_metadata(const Header& header, std::string_view cause) {

@@ -7,11 +7,9 @@
 #include <vector>
 
 #include "checkpoint/file_name.hpp"
+#include "checkpoint/origin.hpp"
 
 namespace fst {
-
-struct Header;
-struct MetadataEntry;
 
 struct SaveMetadata {
   unsigned tp = 0;
@@ -26,6 +24,7 @@ struct SaveMetadata {
   /// If these ranks were saved from other ranks: a fingerprint of the first of those, unless it was
   /// elsewhere.
   std::string source_rank;
+  Origins origins = Origins::unrecorded;  ///< set by parse_save_metadata()
 
   /// Whether the tensors are whole and under their own names, as in any other checkpoint.
   [[nodiscard]] bool is_unsplit() const { return tp == 1 && !vllm_layout; }
@@ -44,7 +43,7 @@ std::string stored_crc_key(std::string_view tensor);
 /// is absent if the file is damaged, which is for its loader to report.
 std::optional<std::optional<SaveMetadata>> peek_save_metadata(const std::string& path);
 
-/// If --save wrote the file, fills in its `save_metadata` and its tensors' stored checksums.
+/// If --save wrote the file, fills in its `save_metadata` and its tensors' stored checksums and origins.
 /// Throws Error (checkpoint) if the metadata is damaged or too new.
 void parse_save_metadata(Header& header);
 

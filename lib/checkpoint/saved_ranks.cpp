@@ -30,12 +30,33 @@ bool same_save(const std::optional<SaveMetadata>& one, const std::optional<SaveM
          (!same_rank || (one->rank_digest == other->rank_digest && one->parts == other->parts));
 }
 
-/// The rank that was asked for or, where a launcher started a process for each rank, this process's.
-std::optional<unsigned> own_rank(const std::string& any_file, const Options& options) {
+/// Damage is for the file's own loader to report.
+std::optional<Header> peek_header(const std::string& path) {
+  try {
+    Header header = read_header(path, true);
+    parse_save_metadata(header);
+    return header;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+/// That of the first file that isn't damaged.
+std::optional<SaveMetadata> peek_any_metadata(const std::vector<std::string>& paths) {
+  for (const std::string& path : paths) {
+    if (const auto saved = peek_save_metadata(path)) return *saved;
+  }
+  return std::nullopt;
+}
+
+/// The one saved rank to open: that which was asked for or, where a launcher started a process for each rank,
+/// this process's.
+std::optional<unsigned> own_rank(const std::vector<std::string>& paths, const Options& options) {
   const std::optional<Launcher> launcher = find_launcher();
-  if (!launcher && (!options.rank || options.tp <= 1)) return options.rank;
-  const std::optional<SaveMetadata> saved = peek_save_metadata(any_file).value_or(std::nullopt);
-  if (saved && saved->is_unsplit()) return std::nullopt;  // every rank is cut from the same files
+  if (!launcher && (!options.rank || options.tp == 0)) return options.rank;
+  const std::optional<SaveMetadata> saved = peek_any_metadata(paths);
+  // Every rank that is asked for is then cut from all the files.
+  if (saved && (saved->is_unsplit() || (options.tp != 0 && options.tp != saved->tp))) return std::nullopt;
   if (options.rank) return options.rank;
   const unsigned tp = saved ? saved->tp : options.tp;
   return tp > 1 && tp == launcher->world_size ? std::optional(launcher->rank) : std::nullopt;
@@ -61,7 +82,7 @@ void expect_parts_of_fullest_rank(std::map<unsigned, PartsFound>& found, const R
 }
 
 void check_complete(const std::map<unsigned, PartsFound>& found, unsigned first_rank, unsigned end_rank,
-                    const RankNames& names, const Catalog& catalog) {
+                    const RankNames& names, const Catalog& catalog, bool needs_all) {
   std::vector<std::string> missing;
   for (unsigned rank = first_rank; rank < end_rank && missing.size() <= most_missing_shown; ++rank) {
     const auto parts = found.find(rank);
@@ -80,10 +101,28 @@ void check_complete(const std::map<unsigned, PartsFound>& found, unsigned first_
   fail(Failure::checkpoint,
        "{} is saved for {}, and these are missing:{}\nCopy them there or save them again{}.",
        printable(catalog.folder), format_count(catalog.saved_tp, "rank"), list_lines(missing),
-       end_rank - first_rank > 1 ? ", or choose a complete rank with --rank" : "");
+       end_rank - first_rank > 1 && !needs_all ? ", or choose a complete rank with --rank" : "");
 }
 
 }  // namespace
+
+void CopyCheck::add(const SourceTensor& tensor, const std::string& path) {
+  const auto [last, last_path] = std::exchange(latest_[tensor.name], {&tensor, &path});
+  if (last == nullptr || last->stored_crc == tensor.stored_crc) return;
+  const bool is_copy = last->origin && tensor.origin
+                           ? !tensor.origin->patches.empty() && *last->origin == *tensor.origin
+                           : last->origin == tensor.origin;
+  if (!is_copy) return;
+  fail(Failure::checkpoint,
+       "{} and {} come from different saves: both should have the same tensor {}, and their checksums of it "
+       "differ. Save all the ranks again from one checkpoint.",
+       printable(*last_path), printable(path), quote(tensor.name));
+}
+
+void CopyCheck::add(const Header& header) {
+  if (!header.save_metadata || header.save_metadata->origins != Origins::known) return;
+  for (const SourceTensor& tensor : header.tensors) add(tensor, header.file.path);
+}
 
 RankNames::RankNames(const std::vector<std::string>& paths) {
   const bool of_stages = stage_part_in(file_name_of(paths[0])).has_value();
@@ -106,7 +145,7 @@ std::string RankNames::file_of(RankPart place) const {
 }
 
 SavedRanks::SavedRanks(std::vector<std::string> paths, const Options& options)
-    : names_(paths), given_tp_(options.tp), rank_(own_rank(paths[0], options)) {
+    : names_(paths), given_tp_(options.tp), rank_(own_rank(paths, options)) {
   std::multimap<RankPart, std::string> by_place;
   for (std::string& path : paths) {
     const RankPart place = names_.place_of(path);
@@ -164,12 +203,17 @@ void SavedRanks::check(std::vector<Header>& headers, Catalog& catalog) const {
   }
   if (!previous) expect_parts_of_fullest_rank(found, names_);
 
+  CopyCheck copies;
+  for (const Header& header : headers) copies.add(header);
+
   // With a process a rank, nobody reads every file. If each compares its own with the first of the others,
   // one of them notices any mixture.
-  if (!unwanted_file_.empty() && (previous || headers.empty())) {
-    std::optional<SaveMetadata> of_other_rank = peek_save_metadata(unwanted_file_).value_or(previous);
-    if (!headers.empty() && !same_save(previous, of_other_rank)) refuse_mixture(unwanted_file_, wanted_[0]);
-    previous = std::move(of_other_rank);
+  const bool looks_further = !unwanted_file_.empty() && (previous || headers.empty());
+  if (const std::optional<Header> other = looks_further ? peek_header(unwanted_file_) : std::nullopt) {
+    if (!headers.empty() && !same_save(previous, other->save_metadata))
+      refuse_mixture(unwanted_file_, wanted_[0]);
+    copies.add(*other);
+    previous = other->save_metadata;
   }
 
   catalog.saved_tp = previous ? previous->tp : guess_tp(catalog);
@@ -178,7 +222,8 @@ void SavedRanks::check(std::vector<Header>& headers, Catalog& catalog) const {
     fail(Failure::usage, "{} is saved for {}, so it has no rank {}. Choose a rank from 0 to {}.",
          printable(catalog.folder), format_count(catalog.saved_tp, "rank"), *rank_, catalog.saved_tp - 1);
   }
-  check_complete(found, rank_.value_or(0), rank_ ? *rank_ + 1 : catalog.saved_tp, names_, catalog);
+  const bool merges = given_tp_ != 0 && given_tp_ != catalog.saved_tp;
+  check_complete(found, rank_.value_or(0), rank_ ? *rank_ + 1 : catalog.saved_tp, names_, catalog, merges);
   if (previous && previous->is_unsplit()) catalog.saved_tp = 0;
 }
 

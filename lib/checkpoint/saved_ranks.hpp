@@ -3,6 +3,8 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "checkpoint/header.hpp"
@@ -24,6 +26,20 @@ class RankNames {
 
  private:
   unsigned ranks_a_stage_ = 0;
+};
+
+/// Compares the stored checksums of tensors that ranks share. It catches mixtures that a set's id misses.
+class CopyCheck {
+ public:
+  /// Takes tensors with known origins, rank by rank. Both arguments must outlive this object. Throws Error
+  /// (checkpoint) if the last one of that name is the same part of the whole, with other values.
+  void add(const SourceTensor& tensor, const std::string& path);
+
+  /// All of a file's, if their origins are known.
+  void add(const Header& header);
+
+ private:
+  std::unordered_map<std::string_view, std::pair<const SourceTensor*, const std::string*>> latest_;
 };
 
 /// Files named model-rank-R-part-P.safetensors, or model-pp-S-tp-R-part-P.safetensors.

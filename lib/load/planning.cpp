@@ -1,6 +1,8 @@
 #include "load/planning.hpp"
 
+#include "io/gds_library.hpp"
 #include "load/tuning.hpp"
+#include "plan/old_ranks.hpp"
 #include "sys/stopwatch.hpp"
 #include "sys/text.hpp"
 
@@ -46,17 +48,43 @@ Json config_for(const Catalog& catalog, const Options& options) {
   }
 }
 
+Json rules_for(const Options& options) {
+  return options.rules.empty() ? Json{} : read_json_file(options.rules, rules_file_limit, Failure::usage);
+}
+
+/// If the options ask for another number of ranks than were saved. It may change the setup.
+std::shared_ptr<const MergedRanks> merge_ranks(LoadSetup& setup) {
+  const Catalog& saved = *setup.catalog;
+  const Options& options = setup.options;
+  if (saved.saved_tp == 0 || keeps_saved_ranks(saved, options)) return nullptr;
+  check_mergeable(saved, options);
+  if (saved.save_metadata && saved.save_metadata->origins == Origins::unrecorded) {
+    setup.catalog = std::make_shared<const Catalog>(
+        with_inferred_origins(saved, read_model_config(saved), rules_for(options), options));
+  }
+  // The stored checksum of a slice is taken on the host, which GPUDirect Storage would bypass.
+  if (options.io == Io::automatic && gds_driver_is_loaded()) setup.options.io = Io::pread;
+  return std::make_shared<const MergedRanks>(*setup.catalog);
+}
+
+Layout lay_out(const LoadPlan& plan) {
+  const Catalog& catalog = plan.merged ? plan.merged->whole() : *plan.setup.catalog;
+  const Options& options = plan.setup.options;
+  const Json config = config_for(catalog, options);
+  Layout layout = make_layout(catalog, config, rules_for(options), options);
+  if (plan.merged) plan.merged->redirect(layout);
+  return layout;
+}
+
 }  // namespace
 
 LoadPlan make_plan(std::shared_ptr<const Catalog> checkpoint, const Options& wishes, double seconds_so_far) {
   const Stopwatch clock;
   LoadPlan plan{set_up_load(std::move(checkpoint), wishes)};
+  plan.merged = merge_ranks(plan.setup);
   const Catalog& catalog = *plan.setup.catalog;
   const Options& options = plan.setup.options;
-  const Json config = config_for(catalog, options);
-  const Json rules =
-      options.rules.empty() ? Json{} : read_json_file(options.rules, rules_file_limit, Failure::usage);
-  plan.layout = make_layout(catalog, config, rules, options);
+  plan.layout = lay_out(plan);
   plan.setup.log.debug(
       "the layout has {} for {}, made of {}", format_count(plan.layout.outputs.size(), "tensor"),
       format_count(plan.layout.ranks.size(), "rank"), format_count(plan.layout.rects.size(), "rectangle"));

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "load/setup.hpp"
+#include "plan/merging.hpp"
 #include "schedule/schedule.hpp"
 
 namespace fst {
@@ -14,6 +15,7 @@ struct LoadPlan {
   Schedule schedule;  ///< for the page cache as it was then; a load makes another if it must
   Report report;      ///< what each load's report starts from
   Report dry_run;
+  std::shared_ptr<const MergedRanks> merged;  ///< if saved ranks are merged; the layout's names point into it
 };
 
 /// Reads no tensor data and opens no device. `seconds_so_far` went on the headers.

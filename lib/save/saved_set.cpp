@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "checkpoint/digest.hpp"
 #include "checkpoint/header.hpp"
 #include "save/kept_metadata.hpp"
 #include "sys/fail.hpp"
@@ -17,35 +18,18 @@ namespace {
 constexpr std::uint64_t header_budget = 64'000'000;
 constexpr std::uint64_t data_alignment = 4 * KiB;
 
-/// 64-bit FNV-1a. The ids it makes catch mix-ups, not forgeries.
-class Fingerprint {
- public:
-  void add(std::string_view text) {
-    add(text.size());
-    for (const char c : text) mix(static_cast<unsigned char>(c));
-  }
-  void add(std::uint64_t number) {
-    for (unsigned shift = 0; shift < 64; shift += 8) mix((number >> shift) & 255);
-  }
-  [[nodiscard]] std::string hex() const { return fmt::format("{:016x}", state_); }
-
- private:
-  void mix(std::uint64_t byte) { state_ = (state_ ^ byte) * 0x100000001b3; }
-
-  std::uint64_t state_ = 0xcbf29ce484222325;
-};
-
-/// A list may hold thousands of names, and every saved file records it, so a fingerprint stands for them.
+/// A list may hold thousands of names, and every saved file records it, so a digest stands for them.
 /// Their order and repetitions change no byte, and therefore don't count.
 std::string names_setting(std::span<const std::string> names) {
   const std::set<std::string_view> distinct(names.begin(), names.end());
-  Fingerprint fingerprint;
-  for (const std::string_view name : distinct) fingerprint.add(name);
-  return fmt::format("names={}:{}", distinct.size(), fingerprint.hex());
+  Digest digest;
+  for (const std::string_view name : distinct) digest.add(name);
+  return fmt::format("names={}:{}", distinct.size(), digest.hex());
 }
 
 std::string settings_text(const Catalog& catalog, const Layout& layout, const Options& options) {
   std::vector<std::string> words;
+  if (catalog.saved_tp != 0 && !keeps_saved_ranks(catalog, options)) words.emplace_back("merged=true");
   for (const auto& [name, value] : layout.settings) words.push_back(fmt::format("{}={}", name, value));
   for (const std::string& pattern : options.include) words.push_back("include=" + pattern);
   for (const std::string& pattern : options.exclude) words.push_back("exclude=" + pattern);
@@ -55,7 +39,7 @@ std::string settings_text(const Catalog& catalog, const Layout& layout, const Op
 }
 
 std::string set_id(const Catalog& catalog, const Options& options, unsigned tp, std::string_view settings) {
-  Fingerprint id;
+  Digest id;
   id.add(tp);
   id.add(settings);
   // The parts of a single rank are held together by its digest.
@@ -74,12 +58,23 @@ std::string set_id(const Catalog& catalog, const Options& options, unsigned tp, 
   return id.hex();
 }
 
-/// At least what an output adds to a header: its name is there twice, and a byte's escape takes six.
-std::uint64_t header_cost(const Output& output) {
-  return (12 * output.name.size()) + (22 * output.shape.size()) + 160;
+/// At least what an output adds to a header: its name is there twice, or thrice with an origin, and a byte's
+/// escape takes six.
+std::uint64_t header_cost(const Output& output, const std::optional<OriginFinder>& origins) {
+  const std::optional<Origin> origin = origins ? origins->origin_of(output) : std::nullopt;
+  return (12 * output.name.size()) + (22 * output.shape.size()) + 160 +
+         (origin ? (6 * output.name.size()) + header_bytes_of(*origin) : 0);
 }
 
-std::vector<SavedFile> fill_files(const Layout& layout, std::uint64_t part_bytes) {
+std::optional<OriginFinder> origins_to_record(const Catalog& catalog, const Layout& layout) {
+  const bool are_known =
+      catalog.saved_tp == 0 || (catalog.save_metadata && catalog.save_metadata->origins == Origins::known);
+  if (layout.tp == 1 || has_vllm_layout(catalog, layout) || !are_known) return std::nullopt;
+  return OriginFinder(catalog, layout);
+}
+
+std::vector<SavedFile> fill_files(const Layout& layout, const std::optional<OriginFinder>& origins,
+                                  std::uint64_t part_bytes) {
   std::vector<SavedFile> saved_files;
   std::uint32_t next = 0;
   for (const unsigned rank : layout.ranks) {
@@ -87,15 +82,16 @@ std::vector<SavedFile> fill_files(const Layout& layout, std::uint64_t part_bytes
     std::uint64_t cost = 0;
     for (; next < layout.outputs.size() && layout.outputs[next].rank == rank; ++next) {
       const Output& output = layout.outputs[next];
-      const bool fits = saved_files.back().data_bytes + output.bytes <= part_bytes &&
-                        cost + header_cost(output) <= header_budget;
+      const std::uint64_t own_cost = header_cost(output, origins);
+      const bool fits =
+          saved_files.back().data_bytes + output.bytes <= part_bytes && cost + own_cost <= header_budget;
       if (!fits && !saved_files.back().outputs.empty()) {
         saved_files.push_back({.rank = rank, .part = saved_files.back().part + 1});
         cost = 0;
       }
       saved_files.back().outputs.push_back(next);
       saved_files.back().data_bytes += output.bytes;
-      cost += header_cost(output);
+      cost += own_cost;
     }
   }
   return saved_files;
@@ -115,7 +111,8 @@ SavedSet::SavedSet(const Catalog& catalog, const Layout& layout, const Options& 
                        .settings = settings_text(catalog, layout, options),
                        .vllm_layout = has_vllm_layout(catalog, layout),
                        .fnuz_cache_scales = options.fp8 == Fp8::fnuz || has_fnuz_cache_scales(catalog)},
-      saved_files_(fill_files(layout, part_bytes)),
+      origins_(origins_to_record(catalog, layout)),
+      saved_files_(fill_files(layout, origins_, part_bytes)),
       places_(layout.outputs.size()) {
   shared_metadata_.set = set_id(catalog, options, layout.tp, shared_metadata_.settings);
   if (const auto first_rank = fingerprint_of_first_rank(catalog, options))
@@ -150,7 +147,7 @@ std::uint64_t SavedSet::total_bytes() const {
 
 std::string SavedSet::header(const SavedFile& saved_file, std::span<const std::uint32_t> crcs) const {
   const auto siblings = std::ranges::equal_range(saved_files_, saved_file.rank, {}, &SavedFile::rank);
-  Fingerprint digest;
+  Digest digest;
   for (const SavedFile& sibling : siblings) {
     for (const std::uint32_t output : sibling.outputs) digest.add(crcs[output]);
   }
@@ -167,6 +164,12 @@ std::string SavedSet::header(const SavedFile& saved_file, std::span<const std::u
     const Output& output = layout_.outputs[index];
     metadata.push_back({stored_crc_key(output.name), fmt::format("{:08x}", crcs[index])});
     tensors.push_back({output.name, output.dtype, output.shape});
+  }
+  if (origins_) {
+    OriginRecord record(metadata);
+    for (const std::uint32_t index : saved_file.outputs)
+      record.add(layout_.outputs[index].name, origins_->origin_of(layout_.outputs[index]));
+    record.finish();
   }
   return encode_header(tensors, metadata, data_alignment);
 }

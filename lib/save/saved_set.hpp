@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -10,6 +11,7 @@
 #include "checkpoint/catalog.hpp"
 #include "fst/options.hpp"
 #include "plan/layout.hpp"
+#include "plan/origins.hpp"
 
 namespace fst {
 
@@ -32,8 +34,8 @@ struct SavedPlace {
 
 class SavedSet {
  public:
-  /// A file holds at most `part_bytes` of data, or one larger tensor. The layout must outlive the set.
-  /// If there are several ranks, it reads samples of the source.
+  /// A file holds at most `part_bytes` of data, or one larger tensor. The catalog and the layout must outlive
+  /// the set. If there are several ranks, it reads samples of the source.
   SavedSet(const Catalog& catalog, const Layout& layout, const Options& options, std::uint64_t part_bytes);
 
   /// Equal in all processes that save ranks of the same source with the same settings.
@@ -57,7 +59,8 @@ class SavedSet {
   const Layout& layout_;
   Diagnostics diagnostics_;
   std::vector<MetadataEntry> kept_metadata_;
-  SaveMetadata shared_metadata_;  ///< without what differs from file to file
+  SaveMetadata shared_metadata_;         ///< without what differs from file to file
+  std::optional<OriginFinder> origins_;  ///< absent if the ranks can't or needn't be merged
   std::vector<SavedFile> saved_files_;
   std::vector<SavedPlace> places_;
 };
