@@ -13,6 +13,7 @@
 #include "checkpoint/paths.hpp"
 #include "checkpoint/saved_ranks.hpp"
 #include "sys/fail.hpp"
+#include "sys/machine.hpp"
 #include "sys/parallel.hpp"
 #include "sys/text.hpp"
 
@@ -48,16 +49,17 @@ std::vector<Header> read_headers(const FileSet& set, const Options& options, Cat
   if (set.index) filter.emplace(*set.index, set.index_path);
   std::vector<Header> headers(set.paths.size());
   std::vector<std::string> faults(set.paths.size());
-  parallel_for(headers.size(), header_threads, [&](std::size_t i, const std::stop_token&) {
-    try {
-      headers[i] = read_header(set.paths[i], options.allow_trailing_bytes, *catalog.source);
-      parse_save_metadata(headers[i]);
-      if (filter) filter->apply(i, headers[i].tensors);
-    } catch (const Error& error) {
-      if (error.failure() != Failure::checkpoint) throw;
-      faults[i] = error.what();
-    }
-  });
+  parallel_for(headers.size(), within_descriptors(header_threads),
+               [&](std::size_t i, const std::stop_token&) {
+                 try {
+                   headers[i] = read_header(set.paths[i], options.allow_trailing_bytes, *catalog.source);
+                   parse_save_metadata(headers[i]);
+                   if (filter) filter->apply(i, headers[i].tensors);
+                 } catch (const Error& error) {
+                   if (error.failure() != Failure::checkpoint) throw;
+                   faults[i] = error.what();
+                 }
+               });
   std::erase(faults, "");
   if (!faults.empty()) refuse_missing_files(set);
   if (faults.size() == 1) throw Error(Failure::checkpoint, faults[0]);

@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from checkpoints import write_json
+from checkpoints import assert_mentions, write_json
 from harness import write_safetensors, write_sparse
 from safetensors import safe_open
 from saving import shard
@@ -169,7 +169,9 @@ def test_metadata_that_is_stale_or_too_large_is_left_out(fst, tmp_path):
     weight = ("F8_E4M3", [1, 1], b"\x38")
     tensors = {"fc.weight": weight, "fc.weight_scale": ("F32", [], bytes(4))}
     source = write_safetensors(tmp_path / "in/model.safetensors", tensors, metadata)
-    fst.report(source, "--dequantize", "--save", tmp_path / "out")
+    report = fst.report(source, "--dequantize", "--save", tmp_path / "out")
+    left_out = [d["text"] for d in report["diagnostics"] if d["code"] == "metadata-left-out"]
+    assert_mentions(" ".join(left_out), "_quantization_metadata", "thumbnail")
     assert own_metadata(tmp_path / "out" / shard(0)) == {"format": "mlx", "title": "t"}
 
 
