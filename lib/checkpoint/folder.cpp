@@ -145,7 +145,7 @@ std::optional<FileSet> Folder::set_despite_index(const std::string& variant, Fil
   const std::string name = single_file_for(file_name_of(indexed.index_path));
   const std::vector<std::string>& listed = indexed.index->files;
   if (!has(name) || listed == std::vector{name}) return std::nullopt;
-  const FileSet single{.paths = {path_in(path_, name)}};
+  FileSet single{.paths = {path_in(path_, name)}};
   const std::string index = printable(indexed.index_path);
 
   // Ordinary weights come before saved ranks, and so before the index that was saved with those.
