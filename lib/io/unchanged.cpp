@@ -1,5 +1,6 @@
 #include "io/unchanged.hpp"
 
+#include <filesystem>
 #include <string>
 #include <tuple>
 
@@ -20,6 +21,16 @@ bool has_same_start(const File& file, const FileWitness& witness) {
   return FileWitness::hash_of(start) == witness.start_hash;
 }
 
+/// Whether something other than a write explains a new ctime. A rename also marks the folder, at the same
+/// moment or microseconds earlier.
+bool has_harmless_cause(const SourceFile& source, const FileIdentity& now) {
+  if (now.attributes != source.identity.attributes) return true;
+  constexpr std::int64_t rename_ns = 100'000;
+  std::error_code ignored;
+  const auto folder = identity_at(std::filesystem::canonical(source.path, ignored).parent_path());
+  return folder && folder->modified_ns + rename_ns >= now.changed_ns;
+}
+
 bool is_unchanged(const SourceFile& source, const File& file, const FileIdentity& now) {
   const FileIdentity& then = source.identity;
   if (differs_beyond_status(now, then)) return false;
@@ -27,13 +38,13 @@ bool is_unchanged(const SourceFile& source, const File& file, const FileIdentity
   if (const std::int64_t settled = source.witness->changed_ns; settled != FileWitness::unsettled)
     return now.changed_ns == settled;
   return now.changed_ns == then.changed_ns ||
-         (now.attributes != then.attributes && has_same_start(file, *source.witness));
+         (has_harmless_cause(source, now) && has_same_start(file, *source.witness));
 }
 
 /// A file that is gone or has changed keeps its old time, and is refused if a load comes to need it.
 std::int64_t time_to_settle_on(const SourceFile& source) {
   const std::optional<FileIdentity> seen = identity_at(source.path);
-  if (!seen || seen->attributes == source.identity.attributes ||
+  if (!seen || seen->changed_ns == source.identity.changed_ns ||
       differs_beyond_status(*seen, source.identity))
     return source.identity.changed_ns;
   const File file = File::open(source.path, Failure::system);
@@ -51,10 +62,10 @@ File reopen(const SourceFile& source) {
   fail(Failure::system,
        "{} changed after its header was read{}. Let whatever writes it finish, then try again.",
        printable(source.path),
-       differs_beyond_status(now, source.identity) ? ""
-                                                   : ": it was rewritten with its modification time kept, or "
-                                                     "its links, owner or permissions were set, "
-                                                     "which looks the same");
+       differs_beyond_status(now, source.identity)
+           ? ""
+           : ": it was rewritten with its modification time kept, or its name, links, owner or "
+             "permissions were set, which looks the same");
 }
 
 void settle(std::span<const SourceFile> files) {

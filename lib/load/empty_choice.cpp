@@ -48,7 +48,8 @@ void refuse_empty_choice(const LoadPlan& plan) {
   const Selection selection(options);
   const bool has_nothing_to_choose = catalog.tensors.empty() && selection.chooses_everything();
   if (given.empty() || has_nothing_to_choose) return;
-  if (catalog.saved_tp > 1 && chooses_from_another_saved_rank(selection, catalog, options)) return;
+  if (keeps_saved_ranks(catalog, options) && chooses_from_another_saved_rank(selection, catalog, options))
+    return;
   fail(Failure::usage,
        "The options choose no tensor of {}, so there is nothing for {} to do. Change --include, --exclude or "
        "the names; --dry-run --list shows what there is.",

@@ -66,7 +66,6 @@ Loader::Loader(std::shared_ptr<const LoadSetup> setup, Report report)
   if (setup_->company) shared_source_ = make_shared_source(*catalog.source, catalog.files, *setup_->company);
   devices_ = open_devices(setup_->devices);
   const double opening_seconds = clock.seconds();
-  catalog.source->settle(catalog.files);
   FetchRequest request = fetch_request(*setup_);
   request.select_device = [devices = devices_](unsigned device) { return devices[device]->make_current(); };
   fetcher_ = (shared_source_ ? *shared_source_ : *catalog.source).make_fetcher(catalog.files, request);
@@ -95,6 +94,7 @@ std::vector<Tensor> Loader::run(const Layout& layout, const Schedule* planned, D
     fresh = make_schedule(catalog, layout, devices_.size(), tuning.limits);
   const Schedule& schedule = fresh ? *fresh : *planned;
 
+  catalog.source->settle(catalog.files);
   std::vector<Tensor> tensors;
   const double seconds_before = report_.load_seconds + clock.seconds();
   const RunResult result =

@@ -52,7 +52,8 @@ std::optional<Company> expected_company(const LoadSetup& setup, const std::optio
   if (options.share == Share::off || setup.catalog->files.empty() || (!has_neighbours && !is_one_rank))
     return std::nullopt;
   if (bypasses_cache) return Company::impossible;
-  if (setup.catalog->saved_tp > 1 && options.share != Share::on) return Company::unlikely;
+  if (setup.catalog->saved_tp > 1 && keeps_saved_ranks(*setup.catalog, options) && options.share != Share::on)
+    return Company::unlikely;
   return has_neighbours ? Company::certain : Company::likely;
 }
 

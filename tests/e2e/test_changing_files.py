@@ -15,6 +15,7 @@ CHANGED = "changed after its header was read"
 HARMLESS = {
     "chmod": lambda path: path.chmod(0o400),
     "link": lambda path: os.link(path, path.with_name("link")),
+    "rename": lambda path: path.rename(path.with_name("away")).rename(path),
 }
 
 
@@ -34,6 +35,7 @@ def rewrite(path, tensors, mode=None):
     """As `rsync --inplace --times` does."""
     before = path.stat()
     content = write_safetensors(path.with_name("new"), tensors).read_bytes()
+    time.sleep(0.02)  # so that the folder's time doesn't suggest a rename
     with path.open("r+b") as file:
         file.write(content)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -106,7 +108,7 @@ def test_a_rewrite_during_a_load(path):
 
 
 @pytest.mark.parametrize("event", HARMLESS)
-def test_new_attributes_are_harmless_before_the_first_read(path, event):
+def test_other_events_are_harmless_before_the_first_read(path, event):
     checkpoint = fstload.open(path)
     HARMLESS[event](path)
     assert read(checkpoint, "w0") == read(checkpoint, "w7") == {1}

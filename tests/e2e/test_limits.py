@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 from checkpoints import assert_mentions, write_sharded
-from harness import DEVICE, Fst, evict, has_direct_reads, listed, summary, write_sparse
-from saving import CONFIG, limit
+from harness import DEVICE, Fst, evict, has_direct_reads, listed, read_safetensors, summary, write_sparse
+from saving import CONFIG, limit, shard
 
 MIB = 1 << 20
 TIME = Path("/usr/bin/time")
@@ -103,11 +103,11 @@ def test_a_config_with_a_huge_table_is_read_and_saved_in_little_memory(tmp_path,
 
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
-    tensors = {f"w{i}": ("U8", [1 << 16], random.Random(i).randbytes(1 << 16)) for i in range(60)}
+    tensors = {f"t{i}": ("U8", [1 << 16], random.Random(i).randbytes(1 << 16)) for i in range(60)}
     return write_sharded(tmp_path_factory.mktemp("shards"), tensors), summary(tensors)
 
 
-@pytest.mark.parametrize("most", [32, 64])
+@pytest.mark.parametrize("most", [8, 16, 32, 64])
 @pytest.mark.parametrize("options", ["", "--verify full", "--io uring", "--io pread", "--io mmap"])
 def test_a_cold_load_of_many_files_makes_do_with_few_descriptors(fst, shards, most, options):
     paths, wanted = shards
@@ -118,6 +118,13 @@ def test_a_cold_load_of_many_files_makes_do_with_few_descriptors(fst, shards, mo
     report = fst.report(paths[0].parent, *options.split(), preexec_fn=limit(resource.RLIMIT_NOFILE, most))
     assert listed(report["ranks"][0]) == wanted
     assert most > 16 or "mmap" in options or "descriptors-few" in [d["code"] for d in report["diagnostics"]]
+
+
+def test_many_ranks_are_saved_with_few_descriptors(fst, shards, out):
+    paths, wanted = shards
+    options = ["--tp", 20, "--stream", "--save", out, "--write-manifest", out / "manifest.json"]
+    fst.report(paths[0].parent, *options, preexec_fn=limit(resource.RLIMIT_NOFILE, 16))
+    assert summary(read_safetensors(out / shard(19))) == wanted
 
 
 def test_threads_that_were_asked_for_do_without_rings(fst, tmp_path):
