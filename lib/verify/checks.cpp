@@ -111,7 +111,9 @@ void Checks::check_arrival(const Evidence& evidence) {
   check_windows(evidence);
   check_copies(evidence);
   check_stored(evidence);
-  had_one_copy_ = had_one_copy_ || evidence.audit.had_one_copy;
+  // A converted tensor's source is checked as it arrives, but nothing predicts the result.
+  has_uncompared_bytes_ = has_uncompared_bytes_ || evidence.audit.had_one_copy ||
+                          !std::ranges::all_of(evidence.schedule.routes, &Route::copied);
 }
 
 void Checks::check_values(const Evidence& evidence, const OnProgress& on_progress) {
@@ -154,7 +156,7 @@ void Checks::look_at_tallies(const Evidence& evidence) {
 void Checks::add_to(Report& report) const {
   if (!has_run_) return;
   if (verify_ == Verify::full) report.proof = Proof::recomputed;
-  if (verify_ == Verify::fast) report.proof = had_one_copy_ ? Proof::checksummed : Proof::verified;
+  if (verify_ == Verify::fast) report.proof = has_uncompared_bytes_ ? Proof::checksummed : Proof::verified;
   if (report.quantization) {
     report.quantization->worst_tensor = worst_quantized_;
     report.quantization->worst_relative_error = worst_error_;

@@ -15,8 +15,8 @@ namespace fst {
 /// What the checksums of a load prove.
 enum class Proof : std::uint8_t {
   none,         ///< no checksums
-  checksummed,  ///< there was one copy to look at, so nothing to compare it with
-  verified,     ///< every byte that arrived on the device equals what was read, before any conversion
+  checksummed,  ///< some bytes had one copy only, or were converted, so nothing was compared with them
+  verified,     ///< every byte that is on the device equals what was read
   recomputed,   ///< every tensor also equals an independent computation on the CPU
 };
 
