@@ -134,6 +134,7 @@ FST_PORTABLE auto with_decoder(DType type, const Use& use) {
     case DType::f8_e4m3fnuz: return use(E4M3Fnuz{});
     case DType::f8_e5m2: return use(E5M2{});
     case DType::f8_e5m2fnuz: return use(E5M2Fnuz{});
+    case DType::u8:  // only scales are decoded from U8, and those are MXFP8's exponents
     case DType::f8_e8m0: return use(E8M0{});
     case DType::i8: return use(I8{});
     case DType::f64: return use(F64{});

@@ -1,6 +1,9 @@
 // Which conversion each tensor gets.
 #include <algorithm>
 
+#include "plan/dequantize.hpp"
+#include "plan/engine_format.hpp"
+#include "plan/kept_in_f32.hpp"
 #include "plan/passes.hpp"
 #include "plan/scales.hpp"
 #include "sys/fail.hpp"
@@ -20,29 +23,38 @@ bool weight_is(const Layer& layer, DType type) {
   return layer.weight != nullptr && layer.weight->dtype == type;
 }
 
-bool is_scale_type(DType type) { return (is_float(type) && type != DType::f64) || type == DType::f8_e8m0; }
-
-/// Whether --dequantize replaces the layer's weight.
-bool is_scaled(const Layer& layer) {
-  return layer.weight != nullptr && layer.scale != nullptr &&
-         (is_fp8(layer.weight->dtype) || layer.weight->dtype == DType::i8);
+std::string some_names(std::span<const std::string_view> names) {
+  constexpr std::size_t shown = 3;
+  std::vector<std::string> quoted(names.size());
+  std::ranges::transform(names.first(std::min(names.size(), shown)), quoted.begin(), quote);
+  return join(quoted, ", ", shown);
 }
 
-bool is_packed(const Layer& layer) {
-  if (layer.weight == nullptr || is_float(layer.weight->dtype)) return false;
-  return layer.has(Role::qweight) || layer.has(Role::opaque) ||
-         (layer.scale != nullptr && !is_scaled(layer)) || (layer.has(Role::packed) && layer.scale != nullptr);
+void refuse_if_quantized(const Layer& layer) {
+  const SourceTensor& weight = *layer.weight;
+  if (is_float(weight.dtype) && !layer.has(Role::scale) && !layer.has(Role::factor)) return;
+  fail(Failure::usage,
+       "--quantize cannot convert {}: it is {}{}, so it is quantised already. Start from unquantised "
+       "weights, or make some with --dequantize --save.",
+       quote(weight.name), name_of(weight.dtype), is_float(weight.dtype) ? " with a scale" : "");
 }
 
 class Converter {
  public:
-  explicit Converter(LayoutState& state) : state_(state), options_(state.options) {
-    if (options_.dequantize) block_ = state.config.block();
-    if (options_.dequantize) symmetric_ = state.config.symmetric();
-    if (options_.quantize) vocabulary_ = state.config.vocabulary();
-    if (options_.quantize)
-      state.layout.unquantized_layers = {"lm_head"};  // a layer even where it is tied and not stored
-    double_cache_scales_ = options_.fp8 == Fp8::fnuz && !has_fnuz_cache_scales(state.catalog);
+  explicit Converter(LayoutState& state)
+      : state_(state),
+        options_(state.options),
+        kept_(options_.keep_dtype, NamePatterns::Syntax::glob),
+        double_cache_scales_(options_.fp8 == Fp8::fnuz && !has_fnuz_cache_scales(state.catalog)) {
+    if (options_.dtype.value_or(DType::f32) != DType::f32 && state.planner == Planner::current)
+      kept_in_f32_.emplace(state.config, *options_.dtype);
+    if (options_.dequantize) {
+      dequantizer_.emplace(state);
+    } else if (options_.quantize) {
+      choose_weights_to_quantize();
+    } else if (saves_quantized_again(state.catalog, options_) && saves_for_engines(state)) {
+      review_quantized_weights();
+    }
   }
 
   void add(std::uint32_t index) {
@@ -55,18 +67,11 @@ class Converter {
                            .source = index,
                            .role = role,
                            .dtype = source.dtype};
-    if (options_.dequantize && is_scaled(*layer) && role >= Role::scale && role != Role::cache_scale) return;
-    if (options_.dequantize && is_weight(role)) dequantize(tensor);
+    if (dequantizer_ && !dequantizer_->convert(tensor)) return;
     if (options_.fp8 == Fp8::fnuz) to_fnuz(tensor);
-    if (options_.quantize && is_weight(role) && is_linear(*layer, vocabulary_)) return quantize(tensor);
-    if (options_.dtype && role <= Role::factor && is_float(source.dtype) && source.dtype != *options_.dtype) {
-      tensor.conversion = Conversion::cast;
-      tensor.dtype = *options_.dtype;
-    }
+    if (options_.quantize && to_quantize_[index]) return quantize(tensor);
+    if (options_.dtype && role <= Role::factor && is_float(source.dtype)) cast(tensor);
     state_.tensors.push_back(tensor);
-    constexpr std::string_view leaf = ".weight";
-    if (options_.quantize && tensor.shape.size() == 2 && tensor.name.ends_with(leaf))
-      state_.layout.unquantized_layers.insert(tensor.name.substr(0, tensor.name.size() - leaf.size()));
   }
 
   void finish() const {
@@ -76,50 +81,88 @@ class Converter {
       diagnostics.warn("nothing-quantized",
                        "--quantize found no linear weights. Name them in --rules, with \"linear\": true.");
     }
-    if (!unscaled_.empty()) {
-      std::vector<std::string> quoted(unscaled_.size());
-      std::ranges::transform(unscaled_, quoted.begin(), quote);
+    if (dequantizer_ && !dequantizer_->unscaled().empty()) {
       diagnostics.warn(
           "scale-missing",
           fmt::format("--dequantize left these INT8 weights as they are, as they have no scale: {}.",
-                      join(quoted, ", ", 3)),
-          unscaled_[0]);
+                      some_names(dequantizer_->unscaled())),
+          dequantizer_->unscaled()[0]);
     }
+    if (!in_f32_.empty()) {
+      diagnostics.note("kept-f32",
+                       fmt::format("--dtype keeps {} in F32, as transformers or vLLM does: {}.",
+                                   format_count(in_f32_.size(), "tensor"), some_names(in_f32_)),
+                       in_f32_[0]);
+    }
+    if (!options_.keep_dtype.empty()) report_unmatched_patterns();
   }
 
  private:
-  void dequantize(ConvertedTensor& tensor) {
-    const Layer& layer = *tensor.layer;
-    const auto refuse = [&](std::string_view cause) {
-      fail(Failure::usage,
-           "--dequantize cannot convert {}: {}. Load it as it is, or leave it out with --exclude.",
-           quote(tensor.name), cause);
-    };
-    if (is_packed(layer)) {
-      refuse("it is in a packed format (such as GPTQ, AWQ, MXFP4 or bitsandbytes), not plain FP8 or INT8");
+  [[nodiscard]] bool is_kept(std::string_view name) const {
+    return !options_.keep_dtype.empty() && kept_.matches(name);
+  }
+
+  void report_unmatched_patterns() const {
+    std::vector<std::string_view> names;
+    names.reserve(state_.catalog.tensors.size());
+    for (const SourceTensor& tensor : state_.catalog.tensors) names.emplace_back(tensor.name);
+    const auto unmatched = kept_.unmatched(names);
+    if (unmatched.empty()) return;
+    state_.layout.diagnostics.warn(
+        "pattern-unmatched",
+        fmt::format(
+            "--keep-dtype {} matches no tensor of {}. A pattern covers the whole name that is stored, as "
+            "in '*.q_proj.*'; --dry-run --list shows the names.",
+            some_names(unmatched), printable(state_.catalog.label)));
+  }
+
+  /// Looks at every tensor, chosen or not, so that a weight fares alike in every selection.
+  void choose_weights_to_quantize() {
+    const auto vocabulary = state_.config.vocabulary();
+    const bool for_engines = saves_for_engines(state_);
+    to_quantize_.resize(state_.catalog.tensors.size());
+    for (std::size_t index = 0; index < to_quantize_.size(); ++index) {
+      const auto& [layer, rule, role] = state_.layers.of(index);
+      if (!is_weight(role)) continue;
+      const bool linear =
+          is_linear(*layer, vocabulary) || (for_engines && !options_.guess && is_stack_of_experts(*layer));
+      to_quantize_[index] = linear && !is_kept(layer->weight->name);
+      // The saved config describes one quantisation, so none may be left of another.
+      if (for_engines && (is_scaled(*layer) || is_packed(*layer))) refuse_if_quantized(*layer);
     }
-    if (!is_scaled(layer)) {
-      if (is_fp8(tensor.dtype)) refuse("the checkpoint has no scale for it, such as a weight_scale");
-      if (tensor.dtype == DType::i8 && tensor.name.ends_with("weight")) unscaled_.push_back(tensor.name);
-      return;
+    if (for_engines) spare_what_engines_need(state_, to_quantize_);
+    if (!options_.save.empty()) list_unquantized_layers(state_, to_quantize_);
+  }
+
+  /// Ranks, and the saves of release 0.1, were quantised with no thought of the engines.
+  void review_quantized_weights() const {
+    std::vector<bool> quantized(state_.catalog.tensors.size());
+    for (std::size_t index = 0; index < quantized.size(); ++index) {
+      const Member& member = state_.layers.of(index);
+      quantized[index] = is_weight(member.role) && is_scaled(*member.layer);
     }
-    if (layer.has(Role::zero_point) && !symmetric_) refuse("it has zero points, so it may be asymmetric");
-    if (layer.has(Role::group_index)) refuse("its groups are reordered by a g_idx");
-    if (layer.several_scales || layer.has(Role::global_scale))
-      refuse("it has more than one tensor of scales");
-    if (!is_scale_type(layer.scale->dtype)) {
-      refuse(fmt::format("its scales are {}, not F32, F16, BF16 or F8_E8M0", name_of(layer.scale->dtype)));
+    if (std::ranges::count(quantized, true) == 0) return;
+    check_quantized_earlier(state_, quantized);
+    list_unquantized_layers(state_, quantized);
+  }
+
+  void cast(ConvertedTensor& tensor) {
+    DType target = *options_.dtype;
+    if (tensor.dtype == target || is_kept(tensor.name)) return;
+    // BF16 has no digits that F16 lacks, so it is cast like the rest.
+    if (kept_in_f32_ && tensor.dtype != DType::bf16 && kept_in_f32_->covers(tensor.name)) {
+      target = DType::f32;
+      in_f32_.push_back(tensor.name);
     }
-    tensor.conversion = Conversion::dequantize;
-    tensor.dtype = options_.dtype.value_or(DType::bf16);
-    tensor.scale_source = static_cast<std::uint32_t>(layer.scale - state_.catalog.tensors.data());
-    if (layer.weight->bytes > 0) tensor.grid = stored_grid(layer, block_);
+    if (tensor.dtype != target) tensor.conversion = Conversion::cast;
+    tensor.dtype = target;
   }
 
   void to_fnuz(ConvertedTensor& tensor) const {
     const bool of_e4m3 = weight_is(*tensor.layer, DType::f8_e4m3);
     if (of_e4m3 && is_weight(tensor.role)) {
-      if (tensor.layer->scale == nullptr) {
+      const SourceTensor& weight = *tensor.layer->weight;
+      if (tensor.layer->scale == nullptr && weight.bytes > 0 && !is_fp8_marker(weight)) {
         fail(Failure::usage,
              "--fp8 fnuz cannot convert {}, which has no scale: relabelling E4M3 as E4M3FNUZ halves each "
              "value, and only doubling a weight_scale makes up for that. Use --fp8 keep, or --exclude it.",
@@ -142,19 +185,13 @@ class Converter {
 
   void quantize(ConvertedTensor tensor) {
     const Layer& layer = *tensor.layer;
-    if (!is_float(tensor.dtype) || layer.has(Role::scale) || layer.has(Role::factor)) {
-      fail(Failure::usage,
-           "--quantize cannot convert {}: it is {}{}, so it is quantised already. Start from unquantised "
-           "weights, or make some with --dequantize --save.",
-           quote(tensor.name), name_of(tensor.dtype), is_float(tensor.dtype) ? " with a scale" : "");
-    }
+    refuse_if_quantized(layer);
     tensor.conversion = Conversion::quantize;
     tensor.dtype = *options_.quantize;
     tensor.grid = new_grid(layer, options_.scale);
     state_.tensors.push_back(tensor);
     state_.layout.quantized_to = tensor.dtype;
     ++state_.layout.quantized_weights;
-    if (tensor.name == "lm_head.weight") state_.layout.unquantized_layers.erase("lm_head");
 
     std::span<std::uint64_t> shape = state_.store(tensor.shape);
     shape.end()[-2] /= tensor.grid.block_rows;
@@ -169,11 +206,12 @@ class Converter {
 
   LayoutState& state_;
   const Options& options_;
-  std::optional<BlockSize> block_;
-  std::optional<std::uint64_t> vocabulary_;
-  bool symmetric_ = false;
-  bool double_cache_scales_ = false;
-  std::vector<std::string_view> unscaled_;
+  NamePatterns kept_;
+  bool double_cache_scales_;
+  std::optional<KeptInF32> kept_in_f32_;
+  std::optional<Dequantizer> dequantizer_;
+  std::vector<bool> to_quantize_;  ///< by the catalog's tensors
+  std::vector<std::string_view> in_f32_;
 };
 
 }  // namespace

@@ -48,6 +48,19 @@ BlockSize channel_block(const Layer& layer) {
 
 }  // namespace
 
+bool is_scale_type(DType type) { return (is_float(type) && type != DType::f64) || type == DType::f8_e8m0; }
+
+bool is_scaled(const Layer& layer) {
+  return layer.weight != nullptr && layer.scale != nullptr &&
+         (is_fp8(layer.weight->dtype) || layer.weight->dtype == DType::i8);
+}
+
+bool is_packed(const Layer& layer) {
+  if (layer.weight == nullptr || is_float(layer.weight->dtype)) return false;
+  return layer.has(Role::qweight) || layer.has(Role::opaque) ||
+         (layer.scale != nullptr && !is_scaled(layer)) || (layer.has(Role::packed) && layer.scale != nullptr);
+}
+
 std::optional<BlockSize> format_block(const Layer& layer, const std::optional<BlockSize>& configured) {
   if (layer.weight == nullptr || layer.scale == nullptr || layer.weight->shape.size() < 2 ||
       layer.scale->shape.size() != layer.weight->shape.size()) {

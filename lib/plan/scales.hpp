@@ -12,6 +12,14 @@ namespace fst::plan {
 
 using BlockSize = std::array<std::uint64_t, 2>;
 
+bool is_scale_type(DType type);
+
+/// Whether the weight is plain FP8 or INT8, and has a scale.
+bool is_scaled(const Layer& layer);
+
+/// Whether the weight is quantised in any other way, such as GPTQ's.
+bool is_packed(const Layer& layer);
+
 /// The block, in the order of the weight's last two dimensions, if the layer is in a block format: one whose
 /// kernels need whole blocks. `configured` is ModelConfig::block().
 std::optional<BlockSize> format_block(const Layer& layer, const std::optional<BlockSize>& configured);

@@ -1,5 +1,6 @@
 #include "save/saved_config.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "sys/json_writer.hpp"
@@ -10,6 +11,15 @@ namespace fst {
 namespace {
 
 constexpr std::uint64_t saved_config_limit = 256 * MiB;
+
+// What ModelOpt, AutoGPTQ, AutoAWQ, llm-compressor, Quanto, Ascend and ComfyUI write. Engines go by some of
+// these even where config.json names no quantisation.
+constexpr std::string_view quantization_names =
+    "*quant*_config.json quant*config*.json quant*config*.y*ml recipe.yaml recipe.yml *_recipe.yaml "
+    "quant_log.csv "
+    "*quant_summary.txt quantization_map.json quanto_qmap.json quant_model_description*.json "
+    "modelopt_state.pth "
+    "_quantization_metadata quantization_config";
 
 void erase_member(Json& object, std::string_view key) {
   std::erase_if(object.items, [&](const Json& member) { return lower(member.key) == key; });
@@ -56,8 +66,17 @@ void record_fnuz(Json& config) {
   }
 }
 
+void record_ignored_layers(Json& config, const Layout& layout) {
+  Json layers{.type = Json::Type::array};
+  for (const std::string_view layer : layout.unquantized_layers) layers.items.push_back(json_string(layer));
+  for (Json& member : config.items) {
+    if (member.is(Json::Type::object) && lower(member.key) == "quantization_config")
+      set_member(member, "ignore", layers);
+  }
+}
+
 /// In the format of compressed-tensors. Activations are scaled at run time, which needs nothing stored.
-Json quantization_config(const Layout& layout, const Options& options) {
+Json quantization_config(const Options& options) {
   const bool integer = options.quantize == DType::i8;
   JsonWriter json(0);
   const auto scheme = [&](std::string_view key, std::string_view strategy, bool dynamic) {
@@ -72,7 +91,7 @@ Json quantization_config(const Layout& layout, const Options& options) {
   json.field("targets", std::array{"Linear"});
   scheme("weights", name_of(options.scale), false);
   scheme("input_activations", "token", true);
-  json.end().end().field("ignore", layout.unquantized_layers);
+  json.end().end();
   return parse_json(json.finish(), "the quantization_config", Failure::system);
 }
 
@@ -80,17 +99,22 @@ Json quantization_config(const Layout& layout, const Options& options) {
 struct ConfigChanges {
   bool dequantized;
   bool quantized;
+  bool ignored_layers;  ///< also where an earlier save quantised the weights
   bool fnuz;
   std::optional<DType> dtype;
 
   ConfigChanges(const Layout& layout, const Options& options)
       : dequantized(layout.conversions.contains(Conversion::dequantize)),
         quantized(layout.conversions.contains(Conversion::quantize)),
+        ignored_layers(quantized || (!options.quantize && !layout.unquantized_layers.empty())),
         fnuz(layout.conversions.contains(Conversion::to_fnuz) ||
              (quantized && options.quantize == DType::f8_e4m3fnuz)),
-        dtype(dequantized ? options.dtype.value_or(DType::bf16) : options.dtype) {}
+        dtype(dequantized ? options.dtype.value_or(DType::bf16) : options.dtype) {
+    const auto has_dtype = [&](const Output& output) { return output.dtype == dtype; };
+    if (!options.keep_dtype.empty() && std::ranges::none_of(layout.outputs, has_dtype)) dtype.reset();
+  }
 
-  [[nodiscard]] bool any() const { return quantized || fnuz || dtype; }
+  [[nodiscard]] bool any() const { return ignored_layers || fnuz || dtype; }
 };
 
 bool is_requantized(const Layout& layout) {
@@ -100,8 +124,15 @@ bool is_requantized(const Layout& layout) {
 
 }  // namespace
 
-bool is_outdated_by_conversion(std::string_view file_name, const Layout& layout) {
-  return is_requantized(layout) && glob_matches("*quant*_config.json", lower(file_name));
+bool describes_quantization(std::string_view name) {
+  const std::string text = lower(name);
+  return std::ranges::any_of(split(quantization_names, ' '), [&](std::string_view pattern) {
+    return glob_matches(std::string(pattern), text);
+  });
+}
+
+bool is_outdated_by_conversion(std::string_view name, const Layout& layout) {
+  return is_requantized(layout) && describes_quantization(name);
 }
 
 std::optional<std::string> converted_config(const std::string& path, const Layout& layout,
@@ -116,9 +147,8 @@ std::optional<std::string> converted_config(const std::string& path, const Layou
     });
   }
   if (changes.dtype) record_dtype(config, *changes.dtype);
-  if (changes.quantized) {
-    set_member(config, "quantization_config", quantization_config(layout, options));
-  }
+  if (changes.quantized) set_member(config, "quantization_config", quantization_config(options));
+  if (changes.ignored_layers) record_ignored_layers(config, layout);
   if (changes.fnuz) edit_configs(config, record_fnuz);
   return JsonWriter(json_depth_limit).value(config).finish();
 }

@@ -10,8 +10,11 @@
 
 namespace fst {
 
-/// Whether a file of the source describes a quantisation that the layout replaces or undoes.
-bool is_outdated_by_conversion(std::string_view file_name, const Layout& layout);
+/// Whether a file of this name, or a key of a header's metadata, tells how the weights are quantised.
+bool describes_quantization(std::string_view name);
+
+/// Whether such a file or key of the source describes a quantisation that the layout replaces or undoes.
+bool is_outdated_by_conversion(std::string_view name, const Layout& layout);
 
 /// The new text of the config.json at `path`, or nothing if the layout changes nothing that it tells of.
 std::optional<std::string> converted_config(const std::string& path, const Layout& layout,

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from harness import needs_simulation, simulated
 from torch_oracle import CASTS, DTYPES, assert_same, bits, convert, every_code, llama, write_tensors
 
 E4M3, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -178,3 +179,105 @@ def test_dequantizing_while_sharding_equals_sharding_the_dequantized(fst, tmp_pa
         tmp_path / "fp8", *options, "--dequantize", "--chunk-size", "4K", "--verify", "full"
     )
     assert converted == fst.tensors(tmp_path / "plain", *options)
+
+
+DOWN = "model.layers.0.mlp.down_proj."
+INT8_LAYER = {f"{DOWN}weight": torch.full((8, 64), 2).char(), f"{DOWN}weight_scale": torch.full((8,), 0.25)}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        f"{DOWN}pre_quant_scale",
+        f"{DOWN}input_quantizer._pre_quant_scale",
+        f"{DOWN}smooth_scale",
+        f"{DOWN}input_scale",
+        f"{DOWN}rotation_input.weight",
+        f"{DOWN}weight_offset",
+        "model.layers.0.mlp.down_proj_smooth_scale",
+    ],
+)
+def test_a_weight_that_needs_more_than_its_scale_is_not_dequantized(fst, tmp_path, name):
+    folder = write_tensors(tmp_path / "model.safetensors", INT8_LAYER | {name: torch.full((64,), 4.0)})
+    for choice in (), ("--exclude", name):
+        message = fst.error(2, folder, "--dequantize", *choice)
+        assert name in message and f"{DOWN}weight" in message and "smoothing" in message
+
+
+def test_rotations_that_only_the_config_tells_of_are_refused(fst, tmp_path):
+    def config(location):
+        transforms = {"config_groups": {"r": {"type": "hadamard", "apply": [{"location": location}]}}}
+        return {"quantization_config": {"quant_method": "compressed-tensors", "transform_config": transforms}}
+
+    path = tmp_path / "model.safetensors"
+    assert "rotate" in fst.error(2, write_tensors(path, INT8_LAYER, config("input")), "--dequantize")
+    fst.report(write_tensors(path, INT8_LAYER, config("weight_input")), "--dequantize")
+
+
+def test_what_only_describes_a_layer_does_not_stop_dequantizing(fst, tmp_path):
+    others = {
+        f"{DOWN}{leaf}": torch.ones(1)
+        for leaf in ("bias", "input_scale_ub", "weight_quantizer._amax", "k_scale")
+    }
+    tensors = INT8_LAYER | others | {f"{DOWN}input_scale": torch.tensor(0.5)}
+    folder = write_tensors(tmp_path / "in" / "model.safetensors", tensors)
+    _, [plain] = convert(fst, folder, "--dequantize", "--dtype", "f32")
+    assert_same(plain, others | {f"{DOWN}weight": torch.full((8, 64), 0.5)})
+
+
+@pytest.mark.parametrize("length", [0, 2])
+def test_comfyuis_markers_go_with_the_scales(fst, tmp_path, length):
+    weight = torch.ones(4, 8).to(E4M3)
+    tensors = {
+        "q.weight": weight,
+        "q.scale_weight": torch.tensor(0.25),
+        "q.comfy_quant": torch.tensor(list(b'{"format": "float8_e4m3fn"}'), dtype=torch.uint8),
+        "model.scaled_fp8": torch.zeros(length).to(E4M3),
+        "empty": torch.zeros(0, 4).to(E4M3),
+    }
+    folder = write_tensors(tmp_path / "in" / "model.safetensors", tensors)
+    _, [plain] = convert(fst, folder, "--dequantize", "--dtype", "f32")
+    assert_same(plain, {"q.weight": torch.full((4, 8), 0.25), "empty": tensors["empty"]})
+    assert fst.tensors(folder, "--fp8", "fnuz")[0]["model.scaled_fp8"][0] == "F8_E4M3FNUZ"
+
+
+@pytest.mark.parametrize(
+    ("scheme", "leaf", "block"),
+    [
+        ({"quant_method": "mxfp8", "weight_block_size": [1, 32]}, "weight_scale_inv", (1, 32)),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "weight_scale", (1, 32)),
+        ({"quant_method": "compressed-tensors", "format": "mxfp8-quantized"}, "weight_scale", (1, 32)),
+        ({"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}, "scale", (128, 128)),
+    ],
+    ids=str,
+)
+def test_u8_scales_are_exponents_if_the_config_says_so(fst, tmp_path, scheme, leaf, block):
+    torch.manual_seed(5)
+    weight = random_codes(E4M3, 256, 384)
+    exponents = torch.randint(0, 256, (256 // block[0], 384 // block[1]), dtype=torch.uint8)
+    tensors = {f"{DOWN}weight": weight, DOWN + leaf: exponents}
+    folder = write_tensors(tmp_path / "in" / "model.safetensors", tensors)
+    assert "U8" in fst.error(2, folder, "--dequantize")
+
+    write_tensors(folder / "model.safetensors", tensors, {"quantization_config": scheme})
+    scale = (
+        exponents.view(DTYPES["F8_E8M0"])
+        .float()
+        .repeat_interleave(block[0], 0)
+        .repeat_interleave(block[1], 1)
+    )
+    _, [plain] = convert(fst, folder, "--dequantize", "--dtype", "f32")
+    assert_same(plain, {f"{DOWN}weight": weight.float() * scale})
+
+
+@needs_simulation
+def test_only_a_second_reading_verifies_a_conversion(fst, tmp_path):
+    config, tensors = llama(64, 128, 4, 2)
+    options = write_tensors(tmp_path / "model.safetensors", tensors, config), "--device", "cuda:0"
+    fst.env = simulated()
+    assert fst.report(*options, "--dtype", "bf16")["proof"] == "verified"  # which changes nothing
+    for conversion in ("--dtype", "f32"), ("--quantize", "fp8"), ("--dtype", "f16", "--stream"):
+        assert fst.report(*options, *conversion)["proof"] == "checksummed"
+        text = fst.run(*options, *conversion).stdout
+        assert "checksummed" in text and "verified" not in text
+        assert fst.report(*options, *conversion, "--verify", "full")["proof"] == "recomputed"

@@ -152,7 +152,7 @@ def test_gpt2s_output_channels_are_columns(fst, tmp_path, target, tp):
         return torch.cat([segment.chunk(tp, 1)[rank] for segment in segments], 1).view(t.dtype)
 
     for layout in "hf", "vllm":
-        _, ranks = convert(fst, folder, "--quantize", target, "--tp", tp, "--layout", layout)
+        _, ranks = convert(fst, folder, "--quantize", target, "--tp", tp, "--layout", layout, "--guess")
         for rank, got in enumerate(ranks):
             expected = {}
             for name, weight in tensors.items():

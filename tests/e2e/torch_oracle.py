@@ -18,6 +18,7 @@ DTYPES = {
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
     "I8": torch.int8,
+    "U8": torch.uint8,
     "I32": torch.int32,
 }
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -51,6 +52,8 @@ def read_rank(folder, rank=0):
     tensors = read_safetensors(*folder.glob(f"model-rank-{rank}-part-*.safetensors"))
     return {
         name: torch.frombuffer(bytearray(data), dtype=DTYPES[dtype]).reshape(shape)
+        if data
+        else torch.empty(shape, dtype=DTYPES[dtype])
         for name, (dtype, shape, data) in tensors.items()
     }
 
