@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "plan/engine_format.hpp"
 #include "plan/passes.hpp"
 #include "plan/selection.hpp"
 #include "sys/fail.hpp"
@@ -268,7 +269,8 @@ bool is_left_out(const Layout& layout, const Selection& selection, const std::st
 
 bool layout_needs_config(const Catalog& catalog, const Options& options) {
   return plan::splits_tensors(catalog, options) || plan::fuses_tensors(catalog, options) ||
-         options.dequantize || options.quantize || options.pad_rows;
+         options.dequantize || options.quantize || options.pad_rows ||
+         plan::saves_quantized_again(catalog, options);
 }
 
 Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_rules, const Options& options,

@@ -284,6 +284,7 @@ def converted(model, convert):
 def cast(dtype):
     def convert(name, tensor):
         castable = tensor.data.dtype.type in FLOATS and not tensor.kind.endswith("scale")
+        castable = castable and not name.endswith("correction_bias")
         return {name: replace(tensor, data=tensor.data.astype(dtype)) if castable else tensor}
 
     return convert
