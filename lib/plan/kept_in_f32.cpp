@@ -39,6 +39,7 @@ constexpr KeptByFamily kept_by_family[] = {
     {"blip-2", "", "qformer"},
     {"blip-2 instructblip instructblipvideo", "", "query_tokens"},
     {"cohere_asr_v2", "alignment_head", ""},
+    {"dots3_note", "gate_weight", ""},
     {"ergo", "embed_tokens tok_embeddings norm residual_gate residual.scale mlp.gate.linear gate_kernel", ""},
     {"esmfold2", "fourier norm.weight norm.bias norm_mix norm_start norm_single boundaries distogram_head",
      ""},
