@@ -105,3 +105,17 @@ def test_no_file_of_an_old_quantization_is_saved(fst, tmp_path):
     assert [name for name in stale if (tmp_path / "plain" / name).exists()] == []
     assert (tmp_path / "plain" / "generation_config.json").exists()
     assert all((tmp_path / "same" / name).exists() for name in stale)
+
+
+def test_quantized_ranks_are_merged_by_the_same_rules(fst, tmp_path):
+    folder = model_with(tmp_path, EXPERTS | {f"{LAYER}mlp.gate.weight": (2, 64)}, "qwen3_moe")
+    for scale in "channel", "tensor":
+        fst.report(folder, "--quantize", "fp8", "--scale", scale, "--tp", 2, "--save", tmp_path / scale)
+    assert "--scale channel" in fst.error(2, tmp_path / "tensor", "--tp", 1, "--save", tmp_path / "merged")
+
+    fst.report(tmp_path / "channel", "--tp", 1, "--save", tmp_path / "merged")
+    fst.report(folder, "--quantize", "fp8", "--save", tmp_path / "whole")
+    merged, whole = (
+        json.loads((tmp_path / name / "config.json").read_text()) for name in ("merged", "whole")
+    )
+    assert merged == whole

@@ -30,9 +30,12 @@ def parse(options: Mapping[str, object]) -> _core.Options:
         if name == "device":
             value = ",".join(_device_text(device) for device in each(value))
         values = each(value)
-        if len(values) != 1 and name not in _core.repeatable_options:
+        repeatable = name.replace("_", "-") in _core.repeatable_options
+        if len(values) != 1 and not repeatable:
             raise UsageError(f"{name} takes one value, not {value!r}.")
-        if name in _core.repeatable_options and any(map(callable, values)):
+        if repeatable and any(map(callable, values)):
+            if name not in ("include", "exclude"):
+                raise UsageError(f"{name} takes patterns, and no callable.")
             raise UsageError(f"{name} takes patterns or one callable, but not a list that holds a callable.")
         settings += [(name, _encode(item)) for item in values]
     return _core.options(settings)
