@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <unordered_map>
 
 #include "checkpoint/digest.hpp"
@@ -66,7 +67,7 @@ std::shared_ptr<const Origin> parse_origin(std::string_view text) {
   return std::make_shared<const Origin>(std::move(origin));
 }
 
-bool starts_within(const Patch& patch, std::uint64_t count) {
+bool reads_within(const Patch& patch, std::uint64_t count) {
   if (patch.rows == 0 || patch.cols == 0 || patch.from_pitch < patch.cols) return false;
   return patch.from + patch.cols <= count &&
          patch.rows - 1 <= (count - patch.from - patch.cols) / patch.from_pitch;
@@ -82,12 +83,15 @@ bool fits(const Origin& origin, const SourceTensor& tensor) {
   const auto is_whole_bytes = [&](std::uint64_t elements) {
     return elements * bits_of(tensor.dtype) % 8 == 0;
   };
-  return std::ranges::all_of(origin.patches, [&](const Patch& patch) {
+  const std::uint64_t count = element_count(tensor.shape);
+  std::uint64_t filled = 0;
+  for (const Patch& patch : origin.patches) {
+    if (!reads_within(patch, whole_count) || !reads_within(patch.reversed(), count)) return false;
+    filled += patch.rows * patch.cols;
     const auto numbers = numbers_of(patch);
-    return starts_within(patch, whole_count) &&
-           starts_within(patch.reversed(), element_count(tensor.shape)) &&
-           std::all_of(numbers.begin() + 1, numbers.end(), is_whole_bytes);
-  });
+    if (filled > count || !std::ranges::all_of(std::span(numbers).subspan(1), is_whole_bytes)) return false;
+  }
+  return true;
 }
 
 }  // namespace

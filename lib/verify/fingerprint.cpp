@@ -103,7 +103,7 @@ std::optional<std::uint32_t> fingerprint_of_first_rank(const Catalog& catalog, c
     const Options first{.allow_trailing_bytes = options.allow_trailing_bytes, .rank = 0};
     return extend_by_values(0, open_catalog({catalog.folder}, first), first);
   } catch (const Error& error) {
-    if (error.failure() != Failure::checkpoint) throw;
+    if (error.failure() == Failure::system) throw;
     return std::nullopt;
   }
 }

@@ -278,3 +278,8 @@ def test_python_merges_too(model, ranks):
         assert merged.keys() == expected.keys()
         assert all(merged[name].equal(tensor) for name, tensor in expected.items())
     assert fstload.torch.load(ranks, "cpu", tp=2, rank=1)[K].equal(expected[K][16:])
+    target = {K: expected[K].new_zeros(32, 64)}
+    fstload.torch.load_into(target, ranks, tp=1, strict=False)
+    assert target[K].equal(expected[K])
+    with pytest.raises(fstload.UsageError, match="tp"):  # and not one rank's slice
+        fstload.safe_open(ranks, "pt", tp=1, rank=0).get_tensor(K)
