@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/listing.hpp"
+#include "save/saved_config.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
@@ -27,8 +28,6 @@ std::uint64_t bytes_in_json(std::string_view text) {
 
 std::vector<MetadataEntry> kept_metadata(const Catalog& catalog, const Layout& layout,
                                          Diagnostics& diagnostics) {
-  const bool requantized = layout.conversions.contains(Conversion::dequantize) ||
-                           layout.conversions.contains(Conversion::quantize);
   std::vector<MetadataEntry> kept;
   std::vector<std::string> stale;
   std::vector<std::string> too_large;
@@ -37,7 +36,7 @@ std::vector<MetadataEntry> kept_metadata(const Catalog& catalog, const Layout& l
     if (entry->name.starts_with("fst.")) continue;
     if (entry->name == "format" && !names_another_framework(entry->value)) continue;
     const std::uint64_t bytes = bytes_in_json(entry->name) + bytes_in_json(entry->value);
-    if (requantized && lower(entry->name).find("quant") != std::string::npos) {
+    if (is_outdated_by_conversion(entry->name, layout)) {
       stale.push_back(entry->name);
     } else if (bytes > room) {
       too_large.push_back(entry->name);
