@@ -26,6 +26,9 @@ endforeach()
 
 install(FILES LICENSE DESTINATION share/doc/fst RENAME copyright COMPONENT runtime)
 
+# The library has the sharding rules compiled in. These copies are for reading, and for starting one's own.
+install(DIRECTORY lib/plan/rules DESTINATION share/fst COMPONENT runtime FILES_MATCHING PATTERN *.json PATTERN guess EXCLUDE)
+
 install(DIRECTORY lib/include/fst DESTINATION include COMPONENT development)
 install(EXPORT fst FILE fstConfig.cmake NAMESPACE fst:: DESTINATION lib/cmake/fst COMPONENT development)
 write_basic_package_version_file(fstConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

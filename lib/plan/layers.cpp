@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <unordered_map>
 
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
@@ -72,6 +73,37 @@ Role settled_role(Role role, const SourceTensor& tensor, const Layer& layer) {
   return role;
 }
 
+bool is_number(std::string_view component) {
+  return !component.empty() && component[0] >= '0' && component[0] <= '9' && parse_unsigned(component);
+}
+
+/// Tries the rules once for all the names that differ only in their numbers, as thousands of experts' do.
+class RuleFinder {
+ public:
+  explicit RuleFinder(const RuleSet& rules)
+      : rules_(rules), numbers_matter_(std::ranges::any_of(rules.rules, [](const Rule& rule) {
+          return std::ranges::any_of(rule.layers, &Pattern::names_a_number);
+        })) {}
+
+  const Rule* find(Components name) {
+    if (numbers_matter_) return rules_.rule_of(name);
+    kind_.clear();
+    for (const std::string_view component : name) kind_.append(is_number(component) ? "0" : component) += '.';
+    if (const auto found = known_.find(kind_); found != known_.end()) return found->second;
+    const Rule* rule = rules_.rule_of(name);
+    if (known_.size() < kind_limit) known_.emplace(kind_, rule);
+    return rule;
+  }
+
+ private:
+  static constexpr std::size_t kind_limit = 4096;
+
+  const RuleSet& rules_;
+  bool numbers_matter_;
+  std::string kind_;
+  std::unordered_map<std::string, const Rule*> known_;
+};
+
 }  // namespace
 
 Leaf leaf_of(std::string_view name) {
@@ -90,6 +122,20 @@ std::string_view last_number_in(Components name) {
   const auto found = std::find_if(name.rbegin(), name.rend(),
                                   [](std::string_view component) { return parse_unsigned(component); });
   return found == name.rend() ? std::string_view() : *found;
+}
+
+std::string_view first_number_in(std::string_view name) {
+  while (!name.empty()) {
+    const std::string_view component = name.substr(0, name.find('.'));
+    if (is_number(component)) return component;
+    name.remove_prefix(std::min(component.size() + 1, name.size()));
+  }
+  return {};
+}
+
+std::string_view parent_of(std::string_view name) {
+  const std::size_t dot = name.rfind('.');
+  return name.substr(0, dot == std::string_view::npos ? 0 : dot);
 }
 
 Layers::Layers(const Catalog& catalog, const RuleSet& rules) {
@@ -139,12 +185,17 @@ void Layers::group(const Catalog& catalog) {
 void Layers::match(const Catalog& catalog, const RuleSet& rules) {
   if (rules.rules.empty()) return;
   std::vector<std::string_view> storage;
+  RuleFinder finder(rules);
   for (Layer& layer : layers_) {
-    const Components name = components_of(layer.name, storage);
-    const auto rule =
-        std::ranges::find_if(rules.rules, [&](const Rule& one) { return any_matches(one.layers, name); });
-    if (rule == rules.rules.end()) continue;
-    layer.rule = &*rule;
+    Components name = components_of(layer.name, storage);
+    const Rule* rule = finder.find(name);
+    if (rule == nullptr && rules.checked && name.back() == "pre_quant" && layer.weight == nullptr) {
+      layer.smooths = true;
+      name = name.first(name.size() - 1);
+      rule = finder.find(name);
+    }
+    if (rule == nullptr) continue;
+    layer.rule = rule;
     if (rule->experts != Experts::numbered) continue;
     const auto number = parse_unsigned(last_number_in(name));
     if (!number || *number >= expert_number_limit) {

@@ -41,6 +41,10 @@ constexpr bool is_fp8(DType type) {
          type == DType::f8_e5m2fnuz;
 }
 
+/// Whether an element of a weight of this type is one value. Formats pack theirs into wider or unsigned
+/// types.
+constexpr bool is_unpacked(DType type) { return is_float(type) || is_fp8(type) || type == DType::i8; }
+
 /// A tensor's name taken apart: "a.b.weight_scale" and "a.b_weight_scale" both belong to the layer "a.b".
 struct Leaf {
   std::string_view layer;
@@ -56,6 +60,7 @@ struct Layer {
   const SourceTensor* scale = nullptr;
   std::uint32_t roles = 0;  ///< a bit for each Role present
   bool several_scales = false;
+  bool smooths = false;  ///< it is a factor for each input of the layer above it, whose rule it has
   std::optional<std::uint32_t> expert;  ///< its number, under a rule for numbered experts
 
   [[nodiscard]] bool has(Role role) const { return (roles >> static_cast<unsigned>(role) & 1) != 0; }
@@ -75,6 +80,12 @@ struct Member {
 
 /// The last component of a name that is a number; empty if there is none.
 std::string_view last_number_in(Components name);
+
+/// The first such component, which numbers the model's layer.
+std::string_view first_number_in(std::string_view name);
+
+/// A name without its last component.
+std::string_view parent_of(std::string_view name);
 
 /// Every tensor counts here, chosen or not: a scale that --include leaves out still belongs to its weight.
 class Layers {

@@ -92,6 +92,7 @@ Settings settings_of(const Options& options, unsigned tp, const std::string& rul
   Settings settings;
   if (tp > 1) settings.emplace_back("tp", std::to_string(tp));
   if (tp > 1 && options.ep) settings.emplace_back("ep", "true");
+  if (options.guess && (tp > 1 || options.layout != Naming::hf)) settings.emplace_back("guess", "true");
   if (!rules_digest.empty()) settings.emplace_back("rules", rules_digest);
   if (options.layout != Naming::hf) settings.emplace_back("layout", name_of(options.layout));
   if (options.dtype) settings.emplace_back("dtype", lower(name_of(*options.dtype)));
@@ -136,8 +137,14 @@ void add_builtin_rules(const Catalog& catalog, const Options& options, const Mod
     return;
   }
   const bool users_own = !rules.rules.empty();
+  rules.add_builtin(config);
+  if (options.guess && splits_tensors(catalog, options)) {
+    layout.diagnostics.warn("split-guessed",
+                            "--guess goes by names alone, and may cut a head in two or leave a part of a block "
+                            "whole. The checksums prove only that the ranks got those bytes.");
+  }
+  if (rules.knows_family || !by_family || users_own) return;
   const std::string type = config.type();
-  if (rules.add_builtin(type) || !by_family || users_own) return;
   layout.diagnostics.note("model-type-unknown",
                           fmt::format("{}, so only the common names (q_proj, down_proj, embed_tokens, ...) "
                                       "have rules. --rules adds others.",
@@ -280,7 +287,7 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
   Layout layout;
   choose_ranks(catalog, options, layout);
   const Selection selection(options);
-  RuleSet rules;
+  RuleSet rules{.checked = !options.guess && planner == Planner::current};
   const std::string digest = user_rules.is(Json::Type::null) ? "" : rules.add(user_rules, options.rules);
   const bool needs_rules = layout_needs_config(catalog, options);
   layout.settings = settings_of(options, layout.tp, needs_rules ? digest : "");
@@ -295,19 +302,21 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
     return layout;
   }
 
-  const ModelConfig model_config(config);
+  const ModelConfig model_config(
+      config, rules.checked ? ModelConfig::Search::everywhere : ModelConfig::Search::text_config);
   const std::size_t users_rules = rules.rules.size();
   if (needs_rules) add_builtin_rules(catalog, options, model_config, rules, layout);
+  const Layers layers(catalog, rules);
+  orient_stacks(catalog, layers, model_config, rules);
   if (catalog.save_metadata && catalog.save_metadata->vllm_layout) {
     for (Rule& rule : rules.rules) rule.in_out = false;  // they were transposed when they were saved
   }
-  const Layers layers(catalog, rules);
   LayoutState state{catalog, options, selection, model_config, rules, layers, layout, planner};
   report_unused(state, users_rules);
   const bool for_vllm = layout.fused;
   convert(state, for_vllm ? choose_for_vllm(state) : choose(state));
   if (for_vllm) flatten_blocks_for_vllm(state);
-  Slicer slicer(model_config, layout.tp);
+  Slicer slicer(layout.tp);
   if (splits_tensors(catalog, options)) shard(state, slicer);
   for_vllm ? fuse_for_vllm(state) : keep_names(state);
   make_outputs(state);

@@ -32,13 +32,38 @@ const Json* member_of(const Json* object, std::string_view key) {
 
 std::string word_in(const Json* value) { return value == nullptr ? "" : lower(trim(value->text)); }
 
+std::vector<const Json*> sections_of(const Json& config, ModelConfig::Search search) {
+  std::vector<const Json*> sections = {&config};
+  if (search == ModelConfig::Search::text_config) return {config.find("text_config"), &config};
+  for (std::size_t depth = 0; depth < sections.size(); ++depth) {
+    for (const std::string_view key :
+         {"text_config", "llm_config", "language_config", "language_model_config", "text_model_config",
+          "lm_config", "thinker_config"}) {
+      const Json* inner = sections[depth]->find(key);
+      if (inner == nullptr || !inner->is(Json::Type::object)) continue;
+      sections.push_back(inner);
+      break;
+    }
+  }
+  std::ranges::reverse(sections);
+  return sections;
+}
+
+bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
+  return std::ranges::count(words, word) > 0;
+}
+
 }  // namespace
 
-ModelConfig::ModelConfig(const Json& config)
-    : config_(config), quantization_(find({"quantization_config", "compression_config"})) {}
+ModelConfig::ModelConfig(const Json& config, Search search)
+    : sections_(sections_of(config, search)),
+      layer_overrides_(search == Search::everywhere ? find({"per_layer_config"}) : nullptr),
+      quantization_(find({"quantization_config", "compression_config"})) {
+  std::erase(sections_, nullptr);
+}
 
 const Json* ModelConfig::find(std::initializer_list<std::string_view> keys) const {
-  for (const Json* section : {config_.find("text_config"), &config_}) {
+  for (const Json* section : sections_) {
     for (const std::string_view key : keys) {
       if (const Json* value = member_of(section, key)) return value;
     }
@@ -54,21 +79,66 @@ std::string ModelConfig::type() const {
   return type.empty() && find({"dim"}) != nullptr && find({"n_heads"}) != nullptr ? "mistral" : type;
 }
 
-std::optional<std::uint64_t> ModelConfig::heads() const {
-  return count_in(find({"num_attention_heads", "n_heads", "n_head"}));
+std::vector<std::string> ModelConfig::family_names() const {
+  std::vector<std::string> names;
+  for (const Json* section : sections_) {
+    // A model with code of its own may borrow another's model_type, so its class says more.
+    if (const Json* classes = section->find("architectures")) {
+      for (const Json& name :
+           classes->is(Json::Type::array) ? std::span(classes->items) : std::span(classes, 1))
+        names.push_back(word_in(&name));
+    }
+    names.push_back(word_in(section->find("model_type")));
+  }
+  names.push_back(type());
+  return names;
 }
 
-std::optional<std::uint64_t> ModelConfig::kv_heads() const {
-  const Json* value = find({"num_key_value_heads", "n_kv_heads"});
-  return value != nullptr ? count_in(value) : heads();
+const Json* ModelConfig::of_layer(std::string_view key, std::optional<std::uint64_t> layer) const {
+  if (layer && layer_overrides_ != nullptr) {
+    for (std::size_t index = 0; index < layer_overrides_->items.size(); ++index) {
+      const Json& entry = layer_overrides_->items[index];
+      const auto number = layer_overrides_->is(Json::Type::array) ? index : parse_unsigned(entry.key);
+      if (const Json* value = number == layer ? entry.find(key) : nullptr) return value;
+    }
+  }
+  const auto path = split(key, '.');
+  const Json* value = find({path[0]});
+  for (const std::string_view step : std::span(path).subspan(1)) value = member_of(value, step);
+  if (!layer || value == nullptr || !value->is(Json::Type::array)) return value;
+  return *layer < value->items.size() ? &value->items[*layer] : nullptr;
+}
+
+std::optional<std::uint64_t> ModelConfig::count(std::string_view key,
+                                                std::optional<std::uint64_t> layer) const {
+  const Json* value = of_layer(key, layer);
+  return value == nullptr ? std::nullopt : std::optional(whole_number(*value, key));
+}
+
+std::string ModelConfig::word(std::string_view key, std::optional<std::uint64_t> layer) const {
+  return word_in(of_layer(key, layer));
+}
+
+bool ModelConfig::lists(std::string_view key, std::uint64_t number) const {
+  const Json* list = of_layer(key, std::nullopt);
+  return list != nullptr &&
+         std::ranges::any_of(list->items, [&](const Json& item) { return item.as_unsigned() == number; });
+}
+
+std::string_view ModelConfig::rival_key(std::string_view word, std::optional<std::uint64_t> usual) const {
+  const auto differs = [&](const Json& value) { return value.as_unsigned() && value.as_unsigned() != usual; };
+  for (const Json& member : sections_[0]->items) {
+    const std::string key = lower(member.key);
+    if (key.find(word) == std::string::npos ||
+        is_among(key, {"num_attention_heads", "num_key_value_heads", "n_kv_heads", "head_dim", "v_head_dim", "num_attention_heads_per_layer", "num_key_value_heads_per_layer"}))
+      continue;
+    if (differs(member) || std::ranges::any_of(member.items, differs)) return member.key;
+  }
+  return {};
 }
 
 std::optional<std::uint64_t> ModelConfig::head_size() const {
   return find({"v_head_dim"}) != nullptr ? std::nullopt : count_in(find({"head_dim"}));
-}
-
-std::optional<std::uint64_t> ModelConfig::intermediate_size() const {
-  return count_in(find({"intermediate_size"}));
 }
 
 std::optional<std::uint64_t> ModelConfig::experts() const {
@@ -87,6 +157,22 @@ std::optional<std::uint64_t> ModelConfig::first_draft_layer() const {
   const Json* drafts = find({"num_nextn_predict_layers"});
   if (drafts == nullptr || drafts->as_double() == 0.0) return std::nullopt;
   return count_in(find({"num_hidden_layers"}));
+}
+
+std::string ModelConfig::quantization_method() const { return word_in(quantization("quant_method")); }
+
+std::string ModelConfig::unknown_quantization() const {
+  std::string method = quantization_method();
+  if (!is_among(method, {"", "fp8", "fbgemm_fp8", "mxfp4", "mxfp8", "compressed-tensors",
+                         "compressed_tensors", "gptq", "awq", "auto-round", "modelopt", "quark"})) {
+    return method;
+  }
+  std::string variant;
+  if (method == "gptq") variant = word_in(quantization("checkpoint_format"));
+  if (method.starts_with("compressed")) variant = word_in(quantization("format"));
+  const bool known = is_among(variant, {"", "gptq", "gptq_v2", "dense", "mixed-precision"}) ||
+                     variant.ends_with("-quantized");
+  return known ? "" : method + " " + variant;
 }
 
 std::optional<std::array<std::uint64_t, 2>> ModelConfig::block() const {
@@ -118,7 +204,7 @@ bool ModelConfig::symmetric() const {
 
 bool ModelConfig::has_kernel_layout() const {
   const std::string version = word_in(quantization("version"));
-  return word_in(quantization("quant_method")) == "awq" && !version.empty() && version != "gemm";
+  return quantization_method() == "awq" && !version.empty() && version != "gemm";
 }
 
 }  // namespace fst::plan

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "sys/json.hpp"
 
@@ -15,22 +16,37 @@ namespace fst::plan {
 
 class ModelConfig {
  public:
-  /// The JSON, which may be null, must outlive this object.
-  explicit ModelConfig(const Json& config);
+  /// Where the language model's settings are looked for. --guess knows only text_config.
+  enum class Search : std::uint8_t { everywhere, text_config };
 
-  [[nodiscard]] const Json& json() const { return config_; }
+  /// The JSON, which may be null, must outlive this object.
+  explicit ModelConfig(const Json& config, Search search = Search::everywhere);
+
+  [[nodiscard]] const Json& json() const { return *sections_.back(); }
   [[nodiscard]] std::string type() const;  ///< in lower case; empty if the config doesn't say
-  [[nodiscard]] std::optional<std::uint64_t> heads() const;
-  [[nodiscard]] std::optional<std::uint64_t> kv_heads() const;
+  /// The architectures and types that the config names, the language model's before those around it.
+  [[nodiscard]] std::vector<std::string> family_names() const;
+
+  /// A setting as it holds for a numbered layer: a list has an entry for each, and per_layer_config comes
+  /// first. A dot in the key leads into an object.
+  [[nodiscard]] std::optional<std::uint64_t> count(std::string_view key,
+                                                   std::optional<std::uint64_t> layer) const;
+  [[nodiscard]] std::string word(std::string_view key, std::optional<std::uint64_t> layer) const;
+  [[nodiscard]] bool lists(std::string_view key, std::uint64_t number) const;
+  /// A key of the language model that has this word in it, is not the usual one, and gives another number.
+  [[nodiscard]] std::string_view rival_key(std::string_view word, std::optional<std::uint64_t> usual) const;
+
   /// The size of a query, key and value head, if the config gives one for them all.
   [[nodiscard]] std::optional<std::uint64_t> head_size() const;
-  [[nodiscard]] std::optional<std::uint64_t> intermediate_size() const;
   [[nodiscard]] std::optional<std::uint64_t> experts() const;
   [[nodiscard]] std::optional<std::uint64_t> vocabulary() const;
   [[nodiscard]] bool ties_embeddings() const;
   /// The number of the first layer that only predicts further tokens, if there are any.
   [[nodiscard]] std::optional<std::uint64_t> first_draft_layer() const;
 
+  [[nodiscard]] std::string quantization_method() const;  ///< in lower case; empty if there is none
+  /// The name of the method, or of its variant, if the rules don't know how it lays out a weight.
+  [[nodiscard]] std::string unknown_quantization() const;
   /// Rows and columns of the weights' blocks, if they have a scale a block.
   [[nodiscard]] std::optional<std::array<std::uint64_t, 2>> block() const;
   /// Whether GPTQ's groups may be scattered over the inputs: true unless the config rules it out.
@@ -43,8 +59,10 @@ class ModelConfig {
  private:
   [[nodiscard]] const Json* find(std::initializer_list<std::string_view> keys) const;
   [[nodiscard]] const Json* quantization(std::string_view key) const;
+  [[nodiscard]] const Json* of_layer(std::string_view key, std::optional<std::uint64_t> layer) const;
 
-  const Json& config_;
+  std::vector<const Json*> sections_;  ///< the language model's first, the whole config last
+  const Json* layer_overrides_;
   const Json* quantization_;
 };
 

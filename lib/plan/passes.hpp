@@ -92,8 +92,20 @@ void convert(LayoutState& state, const std::vector<bool>& chosen);
 /// Merges the last two dimensions of MXFP4's blocks.
 void flatten_blocks_for_vllm(LayoutState& state);
 
+/// Settles the rules for stacks of experts that may be stored either way, if a shape shows which it is.
+void orient_stacks(const Catalog& catalog, const Layers& layers, const ModelConfig& config, RuleSet& rules);
+
 /// Decides how ranks share each tensor.
 void shard(LayoutState& state, Slicer& slicer);
+
+/// Before that: refuses a quantisation whose tensors may lie otherwise than their names suggest.
+void check_quantization_format(const LayoutState& state);
+
+/// After it: refuses a block that would be split in part, and warns of those that stay whole.
+void account_for_blocks(const LayoutState& state);
+
+/// Throws Error (usage) for a tensor of which the rules can't be sure, with the remedies.
+[[noreturn]] void refuse_to_split(const ConvertedTensor& tensor, std::string_view cause);
 
 /// Makes the recipes under vLLM's names, and reorders the tensors to suit.
 void fuse_for_vllm(LayoutState& state);

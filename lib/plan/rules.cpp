@@ -16,15 +16,6 @@ constexpr std::size_t name_limit = 4096;  // every layer is tried against every 
 constexpr std::size_t list_limit = 16;
 constexpr std::uint64_t segment_size_limit = 1 << 24;
 
-struct BuiltinFile {
-  std::string_view name;
-  std::string_view text;
-};
-
-constexpr BuiltinFile builtin_files[] = {
-#include "builtin_rules.inc"
-};
-
 using Words = std::initializer_list<std::string_view>;
 
 std::string list_of(Words words) { return join(std::vector<std::string>(words.begin(), words.end())); }
@@ -33,7 +24,8 @@ std::string list_of(Words words) { return join(std::vector<std::string>(words.be
 /// change.
 class RulesReader {
  public:
-  RulesReader(RuleSet& set, std::string_view origin) : set_(set), origin_(origin) {}
+  RulesReader(RuleSet& set, std::string_view source, Origin origin)
+      : set_(set), source_(source), origin_(origin) {}
 
   std::string read(const Json& document) {
     const Json* version = document.find("version");
@@ -44,13 +36,19 @@ class RulesReader {
     if (version != nullptr && version->as_double() != static_cast<double>(rules_version)) {
       refuse(fmt::format("\"version\" must be the number {}", rules_version));
     }
-    expect_keys(document, {"version", "model_types", "rules", "vllm"});
-    if (document.find("rules") == nullptr && document.find("vllm") == nullptr) refuse("it has no \"rules\"");
+    expect_keys(document, {"version", "model_types", "family", "sizes", "rules", "vllm"});
+    if (std::ranges::none_of(Words{"family", "sizes", "rules", "vllm"},
+                             [&](std::string_view key) { return document.find(key) != nullptr; })) {
+      refuse("it has no \"rules\"");
+    }
+    if (const Json* family = document.find("family")) set_.family = name(*family, "family");
     std::size_t number = 0;
     for (const Json& rule : list(document, "rules")) {
       place_ = fmt::format(", rule {}", ++number);
       set_.rules.push_back(read_rule(rule));
     }
+    place_ = ", \"sizes\"";
+    if (const Json* sizes = document.find("sizes")) read_sizes(*sizes);
     place_ = ", \"vllm\"";
     if (const Json* vllm = document.find("vllm")) read_vllm(*vllm);
     const auto bytes = std::as_bytes(std::span(meaning_));
@@ -59,7 +57,7 @@ class RulesReader {
 
  private:
   [[noreturn]] void refuse(std::string_view cause) const {
-    fail(Failure::usage, "{}{}: {}. The format is in docs/sharding.md.", printable(origin_), place_, cause);
+    fail(Failure::usage, "{}{}: {}. The format is in docs/sharding.md.", printable(source_), place_, cause);
   }
 
   void record(std::string_view key, std::string_view value) {
@@ -87,12 +85,16 @@ class RulesReader {
     return value->is(Json::Type::array) ? std::span(value->items) : std::span(value, 1);
   }
 
+  void count_name() {
+    if (++names_ > name_limit)
+      refuse(fmt::format("the file has more than the limit of {} names", name_limit));
+  }
+
   std::string name(const Json& value, std::string_view key) {
     const std::string_view text = trim(value.text);
     if (!value.is(Json::Type::string) || text.empty())
       refuse(fmt::format("\"{}\" takes names, in quotes", key));
-    if (++names_ > name_limit)
-      refuse(fmt::format("the file has more than the limit of {} names", name_limit));
+    count_name();
     record(key, text);
     return std::string(text);
   }
@@ -126,6 +128,55 @@ class RulesReader {
     return value == nullptr ? 0 : 1 + keyword(*value, key, words);
   }
 
+  Formula formula(const Json& value, std::string_view key) {
+    const auto parsed = Formula::parse(value.text);
+    if (!parsed) {
+      refuse(fmt::format("\"{}\" takes up to 16 whole numbers and keys of the config, joined by +, * and /",
+                         printable(key)));
+    }
+    count_name();
+    record(key, parsed->text);
+    return *parsed;
+  }
+
+  void read_sizes(const Json& sizes) {
+    if (!sizes.is(Json::Type::object)) refuse("it must be an object, in braces");
+    for (const Json& size : sizes.items) {
+      if (lower(size.key) == "comment") continue;
+      for (const Json& way : list(sizes, size.key)) set_.sizes.push_back(read_size(lower(size.key), way));
+    }
+  }
+
+  SizeDefinition read_size(const std::string& size, const Json& way) {
+    if (!way.is(Json::Type::object)) return {size, formula(way, size)};
+    expect_keys(way, {"if", "in", "then"});
+    const Json* then = way.find("then");
+    if (then == nullptr) refuse(fmt::format("a choice for {} has no \"then\"", quote(size)));
+    SizeDefinition definition{size, formula(*then, size)};
+    if (const Json* layers = way.find("in")) definition.layer_list = name(*layers, "in");
+    const Json* conditions = way.find("if");
+    if (conditions == nullptr) return definition;
+    if (!conditions->is(Json::Type::object)) refuse("\"if\" must be an object, in braces");
+    for (const Json& condition : conditions->items) {
+      count_name();
+      const auto& [key, value] =
+          definition.conditions.emplace_back(lower(condition.key), lower(trim(condition.text)));
+      record("if " + key, value);
+    }
+    return definition;
+  }
+
+  Segment read_heads(const Json& json) {
+    expect_keys(json, {"heads", "kv_heads", "of"});
+    const Json* heads = json.find("heads");
+    const Json* repeatable = json.find("kv_heads");
+    const Json* size = json.find("of");
+    if ((heads == nullptr) == (repeatable == nullptr) || size == nullptr)
+      refuse(R"(a segment in braces needs "of", and either "heads" or "kv_heads")");
+    if (heads != nullptr) return {Segment::Unit::heads, 1, formula(*heads, "heads"), formula(*size, "of")};
+    return {Segment::Unit::kv_heads, 1, formula(*repeatable, "kv_heads"), formula(*size, "of")};
+  }
+
   std::vector<Segment> read_segments(const Json& rule) {
     std::vector<Segment> segments;
     for (const Json& value : list(rule, "segments")) {
@@ -136,9 +187,12 @@ class RulesReader {
         }
         record("segments", value.text);
         segments.push_back({Segment::Unit::share, size});
+      } else if (value.is(Json::Type::object)) {
+        segments.push_back(read_heads(value));
       } else {
         const std::size_t unit = 1 + keyword(value, "segments", {"heads", "kv_heads", "intermediate"});
-        segments.push_back({static_cast<Segment::Unit>(unit)});
+        segments.push_back(
+            {static_cast<Segment::Unit>(unit), 1, Formula::parse(value.text).value_or(Formula())});
       }
     }
     if (segments.size() > list_limit) refuse(fmt::format("it has more than {} segments", list_limit));
@@ -153,9 +207,9 @@ class RulesReader {
   }
 
   Rule read_rule(const Json& json) {
-    expect_keys(json, {"match", "split", "segments", "stored", "experts", "bias", "linear"});
+    expect_keys(json, {"match", "split", "segments", "size", "stored", "experts", "bias", "linear"});
     record("rule", "");
-    Rule rule;
+    Rule rule{.origin = origin_};
     for (const Json& value : list(json, "match")) {
       const std::string text = pattern(value, "match");
       if (rule.label.empty()) rule.label = text;
@@ -169,17 +223,29 @@ class RulesReader {
     if (rule.label.empty()) refuse("it has no \"match\"");
     rule.split = static_cast<Split>(choice(json, "split", {"column", "row", "vocabulary", "replicate"}));
     rule.experts = static_cast<Experts>(choice(json, "experts", {"numbered", "stacked"}));
-    rule.in_out = choice(json, "stored", {"out_in", "in_out"}) == 2;
+    const std::size_t stored = choice(json, "stored", {"out_in", "in_out", "either", "vector"});
+    rule.in_out = stored == 2;
+    rule.either_way = stored == 3;
+    rule.vector = stored == 4;
     rule.bias_on_first_rank = choice(json, "bias", {"whole", "first_rank"}) == 2;
     rule.segments = read_segments(json);
     const bool cuts = rule.split == Split::column || rule.split == Split::row;
     if (!cuts && !rule.segments.empty()) refuse("only a column or row split has \"segments\"");
     if (rule.bias_on_first_rank && rule.split != Split::row) refuse("only a row split has \"bias\"");
+    if (rule.either_way && !(cuts && rule.experts == Experts::stacked))
+      refuse("only a split of stacked experts may be stored either way");
+    if (rule.vector && (rule.split != Split::column || rule.experts == Experts::stacked))
+      refuse("only a column split, and not of stacked experts, may be stored as a vector");
+    if (const Json* size = json.find("size")) {
+      if (rule.split != Split::replicate) refuse("only a replicated layer has \"size\"");
+      rule.size = formula(*size, "size");
+    }
     if (rule.segments.empty()) {
       rule.segments.push_back({cuts ? Segment::Unit::share : Segment::Unit::vocabulary});
     }
     if (rule.split != Split::unknown) rule.linear = cuts;
-    if (const std::size_t linear = choice(json, "linear", {"false", "true"})) rule.linear = linear == 2;
+    if (const std::size_t linear = choice(json, "linear", {"false", "true", "by_name"}))
+      rule.linear = linear == 3 ? std::nullopt : std::optional(linear == 2);
     return rule;
   }
 
@@ -213,7 +279,8 @@ class RulesReader {
   }
 
   RuleSet& set_;
-  std::string_view origin_;
+  std::string_view source_;
+  Origin origin_;
   std::string place_;
   std::string meaning_;
   std::size_t names_ = 0;
@@ -254,27 +321,23 @@ bool Pattern::matches(Components name) const {
   return false;
 }
 
+bool Pattern::names_a_number() const {
+  return std::ranges::any_of(components_,
+                             [](const std::string& one) { return parse_unsigned(one).has_value(); });
+}
+
 bool any_matches(std::span<const Pattern> patterns, Components name) {
   return std::ranges::any_of(patterns, [&](const Pattern& pattern) { return pattern.matches(name); });
 }
 
-std::string RuleSet::add(const Json& document, std::string_view origin) {
-  return RulesReader(*this, origin).read(document);
+std::string RuleSet::add(const Json& document, std::string_view source, Origin origin) {
+  return RulesReader(*this, source, origin).read(document);
 }
 
-bool RuleSet::add_builtin(std::string_view model_type) {
-  bool known = false;
-  for (const bool common : {false, true}) {
-    for (const BuiltinFile& file : builtin_files) {
-      if ((file.name == "common.json") != common) continue;
-      const Json document = parse_json(file.text, file.name, Failure::usage);
-      const bool listed =
-          std::ranges::count(document.find("model_types")->items, model_type, &Json::text) > 0;
-      if (listed || common) add(document, file.name);
-      known |= listed;
-    }
-  }
-  return known;
+const Rule* RuleSet::rule_of(Components layer) const {
+  const auto found =
+      std::ranges::find_if(rules, [&](const Rule& rule) { return any_matches(rule.layers, layer); });
+  return found == rules.end() ? nullptr : &*found;
 }
 
 }  // namespace fst::plan

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "plan/sizes.hpp"
 #include "sys/json.hpp"
 
 namespace fst::plan {
@@ -24,6 +25,8 @@ class Pattern {
   explicit Pattern(std::string_view text);
 
   [[nodiscard]] bool matches(Components name) const;
+  /// Whether it tells one number from another.
+  [[nodiscard]] bool names_a_number() const;
 
  private:
   [[nodiscard]] bool ends(Components name) const;
@@ -36,6 +39,7 @@ bool any_matches(std::span<const Pattern> patterns, Components name);
 
 enum class Split : std::uint8_t { unknown, column, row, vocabulary, replicate };
 enum class Experts : std::uint8_t { none, numbered, stacked };
+enum class Origin : std::uint8_t { user, family, common };
 
 /// A stretch of a dimension that is shared out on its own, such as the K of a fused QKV.
 struct Segment {
@@ -43,16 +47,22 @@ struct Segment {
 
   Unit unit = Unit::share;
   std::uint64_t size = 1;  ///< of a share, relative to the other segments
+  Formula count;           ///< of heads, or the intermediate size
+  Formula head_size;       ///< if given, the layer's shape must bear it out
 };
 
 struct Rule {
   std::vector<Pattern> layers;   ///< each covers a weight with its bias, scales and so on
   std::vector<Pattern> tensors;  ///< each covers one of those companions alone
   std::string label;             ///< the first pattern
+  Origin origin = Origin::user;
   Split split = Split::unknown;
   std::vector<Segment> segments;
   Experts experts = Experts::none;
+  Formula size;  ///< if given, the number of values that a replicated tensor must have
   bool in_out = false;
+  bool either_way = false;  ///< the model's hidden size has yet to settle in_out
+  bool vector = false;      ///< it is cut along its one dimension that isn't 1
   bool bias_on_first_rank = false;
   std::optional<bool> linear;
 };
@@ -75,13 +85,20 @@ struct VllmRules {
 /// Rules in order of precedence.
 struct RuleSet {
   std::vector<Rule> rules;
+  std::vector<SizeDefinition> sizes;
   VllmRules vllm;
+  std::string family;  ///< the model_type that a user's rules take the model for
+  bool checked = true;  ///< if not, it has the rules of release 0.1, and nothing confirms that they fit
+  bool knows_family = false;
 
-  /// Appends a rules document, and gives a digest of its meaning. Throws Error (usage), naming `origin`.
-  std::string add(const Json& document, std::string_view origin);
+  /// Appends a rules document, and gives a digest of its meaning. Throws Error (usage), naming `source`.
+  std::string add(const Json& document, std::string_view source, Origin origin = Origin::user);
 
-  /// Appends the family's rules and the common ones. False if no family has this model_type.
-  bool add_builtin(std::string_view model_type);
+  /// Appends the rules of the model's family, if it is known, and the common ones.
+  void add_builtin(const ModelConfig& config);
+
+  /// The first that matches a layer's name, or null.
+  [[nodiscard]] const Rule* rule_of(Components layer) const;
 };
 
 }  // namespace fst::plan

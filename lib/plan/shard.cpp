@@ -1,6 +1,8 @@
 // Which dimension of each tensor the ranks share, and in what units.
+#include <algorithm>
 #include <numeric>
 
+#include "plan/heads.hpp"
 #include "plan/passes.hpp"
 #include "plan/scales.hpp"
 #include "sys/fail.hpp"
@@ -27,37 +29,76 @@ std::uint64_t outputs_of(const Layer& layer) {
   return counted != nullptr && axis < counted->shape.size() ? counted->shape[axis] : 0;
 }
 
+std::optional<std::uint64_t> hidden_size(const ModelConfig& config, const RuleSet& rules) {
+  return Sizes(rules.sizes, config, std::nullopt).of("hidden");
+}
+
 class Sharder {
  public:
-  Sharder(LayoutState& state, Slicer& slicer)
+  Sharder(const LayoutState& state, Slicer& slicer, bool ep)
       : state_(state),
         slicer_(slicer),
+        heads_(state),
+        ep_(ep),
         block_(state.config.block()),
         reordered_(state.config.may_reorder_groups()),
         kernel_layout_(state.config.has_kernel_layout()),
-        experts_(state.options.ep ? state.numbered_experts() : 0) {}
+        experts_(ep ? state.numbered_experts() : 0),
+        whole_experts_(slicer.keep({{Segment::Unit::experts}})),
+        fixed_segments_(state.rules.rules.size()) {}
 
-  void share(ConvertedTensor& tensor) {
-    if (state_.options.ep && tensor.layer->expert) {
-      tensor.expert_ranks = slicer_.slice({&whole_experts(), experts_}, tensor.name, tensor.shape);
-    } else if (state_.options.ep && is_stacked(tensor)) {
-      const SourceTensor* weight = tensor.layer->weight;
-      const bool one_an_expert = !tensor.shape.empty() && (weight == nullptr || weight->shape.empty() ||
-                                                           tensor.shape[0] == weight->shape[0]);
-      if (one_an_expert) cut_along(tensor, 0, {&whole_experts(), tensor.shape[0]});
-    } else if (tensor.rule == nullptr || tensor.rule->split == Split::unknown) {
-      if (tensor.shape.size() >= 2 && tensor.conversion != Conversion::make_scale) {
-        state_.layout.unmatched_bytes += state_.catalog.tensors[tensor.source].bytes;
-      }
-    } else if (tensor.rule->split != Split::replicate) {
-      split_by_rule(tensor);
-    }
+  /// Gives the bytes of the matrices that no rule splits.
+  std::uint64_t share(std::span<ConvertedTensor> tensors) {
+    for (ConvertedTensor& tensor : tensors) share(tensor);
+    heads_.finish();
+    return unmatched_bytes_;
   }
 
  private:
-  static const std::vector<Segment>& whole_experts() {
-    static const std::vector<Segment> segments = {{Segment::Unit::experts}};
-    return segments;
+  void share(ConvertedTensor& tensor) {
+    if (ep_ && tensor.layer->expert) {
+      tensor.expert_ranks = slicer_.slice({whole_experts_, experts_}, tensor.name, tensor.shape);
+    } else if (ep_ && is_stacked(tensor)) {
+      const SourceTensor* weight = tensor.layer->weight;
+      const bool one_an_expert = !tensor.shape.empty() && (weight == nullptr || weight->shape.empty() ||
+                                                           tensor.shape[0] == weight->shape[0]);
+      if (one_an_expert) cut_along(tensor, 0, {whole_experts_, tensor.shape[0]});
+    } else if (tensor.rule == nullptr || tensor.rule->split == Split::unknown) {
+      if (tensor.shape.size() >= 2 && tensor.conversion != Conversion::make_scale) {
+        unmatched_bytes_ += state_.catalog.tensors[tensor.source].bytes;
+      }
+    } else if (tensor.rule->split != Split::replicate) {
+      split_by_rule(tensor);
+    } else if (!tensor.rule->size.text.empty()) {
+      heads_.confirm_size(tensor);
+    }
+  }
+
+  const std::vector<CountedSegment>* segments_of(const ConvertedTensor& tensor) {
+    const Rule& rule = *tensor.rule;
+    if (!rule.segments[0].count.text.empty()) return slicer_.keep(heads_.count(tensor));
+    const auto*& fixed = fixed_segments_[&rule - state_.rules.rules.data()];
+    if (fixed != nullptr) return fixed;
+    std::vector<CountedSegment> segments;
+    segments.reserve(rule.segments.size());
+    for (const Segment& segment : rule.segments) segments.push_back({segment.unit, segment.size});
+    return fixed = slicer_.keep(std::move(segments));
+  }
+
+  /// Families store stacks both ways round. The dimension that isn't cut is the model's hidden size.
+  void confirm_orientation(const ConvertedTensor& tensor) const {
+    const Rule& rule = *tensor.rule;
+    if (rule.either_way) {
+      refuse_to_split(tensor,
+                      "such experts are stored as [E, out, in] or as [E, in, out], and the config's "
+                      "hidden_size doesn't show which");
+    }
+    if (rule.origin == Origin::user || tensor.role != Role::weight || !is_unpacked(tensor.dtype)) return;
+    const auto hidden = hidden_size(state_.config, state_.rules);
+    const int kept = rule.split == Split::row ? axes_of(tensor).out : axes_of(tensor).in;
+    if (!hidden || tensor.shape[kept] == *hidden) return;
+    refuse_to_split(tensor, fmt::format("the rule {} expects the config's hidden size of {} in dimension {}",
+                                        quote(rule.label), *hidden, kept));
   }
 
   void split_by_rule(ConvertedTensor& tensor) {
@@ -73,13 +114,13 @@ class Sharder {
            "The rule {} calls {} {} a stack of experts, which has three dimensions. Give --rules.",
            quote(tensor.rule->label), quote(tensor.name), format_shape(tensor.shape));
     }
+    if (is_stacked(tensor) && state_.rules.checked) confirm_orientation(tensor);
     const bool by_rows = tensor.rule->split == Split::row;
     tensor.first_rank_only = tensor.role == Role::bias && tensor.rule->bias_on_first_rank;
     const int axis = by_rows ? axes_of(tensor).in : axes_of(tensor).out;
     if (axis == no_axis) return;
 
-    Cut cut{&tensor.rule->segments, tensor.shape[axis]};
-    cut.unpacked = tensor.role == Role::weight && !by_rows;
+    Cut cut{segments_of(tensor), tensor.shape[axis]};
     if (layer.has(Role::packed)) cut.group = mxfp4_group;
     if (is_scale_like(tensor.role) && tensor.rule == layer.rule) {
       // Scattered groups: any rank's inputs may belong to any of them.
@@ -124,13 +165,27 @@ class Sharder {
     tensor.slicing = slicer_.slice(cut, tensor.name, tensor.shape);
   }
 
-  LayoutState& state_;
+  const LayoutState& state_;
   Slicer& slicer_;
+  HeadCounter heads_;
+  bool ep_;
   std::optional<BlockSize> block_;
   bool reordered_;
   bool kernel_layout_;
   std::uint64_t experts_;
+  const std::vector<CountedSegment>* whole_experts_;
+  std::vector<const std::vector<CountedSegment>*> fixed_segments_;  ///< by rule, where no config comes in
+  std::uint64_t unmatched_bytes_ = 0;
 };
+
+/// Whether a split that is impossible would be possible with --ep. The tensors' cuts are spoilt.
+bool whole_experts_would_work(LayoutState& state) {
+  Slicer slicer(state.layout.tp);
+  Sharder(state, slicer, true).share(state.tensors);
+  const bool possible = slicer.possible();
+  for (ConvertedTensor& tensor : state.tensors) tensor.slicing = tensor.expert_ranks = nullptr;
+  return possible;
+}
 
 }  // namespace
 
@@ -142,6 +197,9 @@ Axes axes_of(const ConvertedTensor& tensor) {
   if (dimensions < 1) return {};
   if (tensor.role == Role::group_index) return {.in = first};
   if (tensor.role > Role::zero_point) return {};
+  if (layer.smooths && !own_rule) return {.in = static_cast<int>(tensor.shape.size()) - 1};
+  if (tensor.rule != nullptr && tensor.rule->vector)
+    return {.out = static_cast<int>(std::ranges::max_element(tensor.shape) - tensor.shape.begin())};
   if (dimensions >= 2) {
     return (own_rule ? tensor.rule->in_out : layer.in_out()) ? Axes{first + 1, first}
                                                              : Axes{first, first + 1};
@@ -152,10 +210,33 @@ Axes axes_of(const ConvertedTensor& tensor) {
   return one_a_channel ? Axes{.out = first} : Axes{};
 }
 
+void orient_stacks(const Catalog& catalog, const Layers& layers, const ModelConfig& config, RuleSet& rules) {
+  if (std::ranges::none_of(rules.rules, &Rule::either_way)) return;
+  const auto hidden = hidden_size(config, rules);
+  for (std::size_t index = 0; index < catalog.tensors.size(); ++index) {
+    const Member& member = layers.of(index);
+    const auto& shape = catalog.tensors[index].shape;
+    if (member.rule == nullptr || !member.rule->either_way || member.role != Role::weight ||
+        shape.size() != 3 || (shape[1] == hidden) == (shape[2] == hidden)) {
+      continue;
+    }
+    // A square stack shows nothing, but it lies as the others of its checkpoint do.
+    const bool in_out = (shape[1] == hidden) == (member.rule->split == Split::column);
+    for (Rule& rule : rules.rules) {
+      if (std::exchange(rule.either_way, false)) rule.in_out = in_out;
+    }
+    return;
+  }
+}
+
 void shard(LayoutState& state, Slicer& slicer) {
-  Sharder sharder(state, slicer);
-  for (ConvertedTensor& tensor : state.tensors) sharder.share(tensor);
-  slicer.check();
+  if (state.rules.checked) check_quantization_format(state);
+  state.layout.unmatched_bytes = Sharder(state, slicer, state.options.ep).share(state.tensors);
+  if (state.rules.checked) account_for_blocks(state);
+  if (slicer.possible()) return;
+  slicer.refuse(!state.options.ep && whole_experts_would_work(state)
+                    ? "It would work with --ep, which keeps each expert whole. "
+                    : "");
 }
 
 }  // namespace fst::plan

@@ -49,45 +49,14 @@ std::optional<std::string> share_units(Unit unit, std::uint64_t count, unsigned 
 
 }  // namespace
 
-std::vector<Slicer::Counted> Slicer::count(const Cut& cut, std::string_view tensor) const {
-  const auto needed = [&](std::optional<std::uint64_t> value, std::string_view key) {
-    if (value) return *value;
-    fail(Failure::usage,
-         "Splitting {} needs {} from the model's config. Put a config.json that has it beside the "
-         "checkpoint, or give --rules that don't need it.",
-         quote(tensor), key);
-  };
-  std::vector<Counted> counted;
-  std::uint64_t heads = 0;
-  std::uint64_t head_size = 1;
-  for (const auto& [unit, size] : *cut.segments) {
-    std::uint64_t number = unit == Unit::share ? size : cut.extent;
-    if (unit == Unit::heads) number = needed(config_.heads(), "num_attention_heads");
-    if (unit == Unit::kv_heads) number = needed(config_.kv_heads(), "num_key_value_heads");
-    if (unit == Unit::intermediate) {
-      number = divide_up(needed(config_.intermediate_size(), "intermediate_size"), cut.group);
-    }
-    if (unit == Unit::heads || unit == Unit::kv_heads) heads += number;
-    if (unit == Unit::kv_heads) head_size = config_.head_size().value_or(1);
-    counted.push_back({unit, number});
-  }
-  if (cut.unpacked && heads > 0 && cut.extent % (heads * head_size) != 0) {
-    fail(
-        Failure::usage,
-        "{} has {} outputs, which don't make the {}{} that the config gives it, so a cut could fall inside a "
-        "head. Check that the config is this model's.",
-        quote(tensor), cut.extent, format_count(heads, "head"),
-        head_size > 1 ? fmt::format(" of {}", head_size) : "");
-  }
-  return counted;
-}
-
-std::optional<std::string> Slicer::share(const Cut& cut, std::vector<Counted> segments, unsigned tp,
-                                         Slicing& slicing) {
+std::optional<std::string> Slicer::share(const Cut& cut, unsigned tp, Slicing& slicing) {
+  std::vector<CountedSegment> segments = *cut.segments;
   std::uint64_t units = 0;
-  for (Counted& segment : segments) {
-    if (segment.unit == Unit::share) segment.count *= tp;
-    units += segment.count;
+  for (auto& [unit, count, size] : segments) {
+    if (unit == Unit::share) count *= tp;
+    if (unit == Unit::intermediate) count = divide_up(count, cut.group);
+    if (unit == Unit::vocabulary || unit == Unit::experts) count = cut.extent;
+    units += count * size;
   }
   const std::uint64_t common = std::gcd(units, cut.extent);
   const std::uint64_t step_units = units / common;
@@ -95,10 +64,11 @@ std::optional<std::string> Slicer::share(const Cut& cut, std::vector<Counted> se
   slicing.zero_filled = segments[0].unit == Unit::vocabulary;
 
   std::uint64_t first = 0;
-  for (const auto& [unit, count] : segments) {
-    Strip strip{{first, first + count}};
+  for (const auto& [unit, count, size] : segments) {
+    Strip strip{{first, first + (count * size)}};
     if (auto reason = share_units(unit, count, tp, strip)) return reason;
-    first += count;
+    strip.length *= size;
+    first = strip.whole.end;
     // Every boundary is the segment's start plus a multiple of the length, or else the segment's end.
     for (std::uint64_t* edge : {&strip.length, &strip.whole.begin, &strip.whole.end}) {
       if (*edge % step_units != 0) {
@@ -121,30 +91,27 @@ std::optional<std::string> Slicer::share(const Cut& cut, std::vector<Counted> se
 
 const Slicing* Slicer::slice(const Cut& cut, std::string_view tensor, std::span<const std::uint64_t> shape) {
   const auto [entry, is_new] = known_.try_emplace(cut);
-  Known& known = entry->second;
   if (is_new) {
-    known.segments = count(cut, tensor);
-    const auto reason = share(cut, known.segments, tp_, known.slicing);
+    const auto reason = share(cut, tp_, entry->second);
     if (reason && first_failure_.empty()) {
       first_failure_ =
           fmt::format("{} {} cannot be split for --tp {}: {}", quote(tensor),
                       format_shape(shape.first(std::min<std::size_t>(shape.size(), 8))), tp_, *reason);
     }
   }
-  return &known.slicing;
+  return &entry->second;
 }
 
-void Slicer::check() const {
-  if (first_failure_.empty()) return;
+void Slicer::refuse(std::string_view remedy) const {
   std::vector<std::string> sizes = {"1"};
   for (unsigned tp = 2; tp <= largest_tp; ++tp) {
     const auto fails = [&](const auto& entry) {
       Slicing unused;
-      return share(entry.first, entry.second.segments, tp, unused).has_value();
+      return share(entry.first, tp, unused).has_value();
     };
     if (std::ranges::none_of(known_, fails)) sizes.push_back(std::to_string(tp));
   }
-  fail(Failure::usage, "{}. TP sizes that work: {}.", first_failure_, join(sizes, ", ", 24));
+  fail(Failure::usage, "{}. {}TP sizes that work: {}.", first_failure_, remedy, join(sizes, ", ", 24));
 }
 
 }  // namespace fst::plan

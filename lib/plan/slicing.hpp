@@ -7,11 +7,11 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "plan/model_config.hpp"
 #include "plan/rules.hpp"
 #include "sys/numbers.hpp"
 
@@ -43,14 +43,22 @@ struct Slicing {
   }
 };
 
+/// A segment of one layer.
+struct CountedSegment {
+  Segment::Unit unit = Segment::Unit::share;
+  std::uint64_t count = 1;  ///< of heads; a share's relative size; the intermediate size
+  std::uint64_t size = 1;   ///< of a head, relative to those of the other segments
+
+  auto operator<=>(const CountedSegment&) const = default;  // NOLINT(modernize-use-nullptr)
+};
+
 /// A dimension to share out.
 struct Cut {
-  const std::vector<Segment>* segments = nullptr;
-  std::uint64_t extent = 0;    ///< in values
-  std::uint64_t block = 1;     ///< values an entry; the last entry may have fewer
-  std::uint64_t multiple = 1;  ///< entries that make whole bytes
-  std::uint64_t group = 1;     ///< of the intermediate size, which stays together
-  bool unpacked = false;       ///< a plain weight's outputs, which the config's heads must fit
+  const std::vector<CountedSegment>* segments = nullptr;  ///< from Slicer::keep
+  std::uint64_t extent = 0;                               ///< in values
+  std::uint64_t block = 1;                                ///< values an entry; the last entry may have fewer
+  std::uint64_t multiple = 1;                             ///< entries that make whole bytes
+  std::uint64_t group = 1;                                ///< of the intermediate size, which stays together
 
   auto operator<=>(const Cut&) const = default;  // NOLINT(modernize-use-nullptr)
 };
@@ -59,32 +67,27 @@ struct Cut {
 /// work depend on them all.
 class Slicer {
  public:
-  Slicer(const ModelConfig& config, unsigned tp) : config_(config), tp_(tp) {}
+  explicit Slicer(unsigned tp) : tp_(tp) {}
 
-  /// The result lasts as long as the slicer, and means nothing unless check() returns.
+  /// Gives equal segments one address, which lasts as long as the slicer.
+  const std::vector<CountedSegment>* keep(std::vector<CountedSegment> segments) {
+    return &*segments_.insert(std::move(segments)).first;
+  }
+
+  /// The result lasts as long as the slicer, and means nothing unless possible().
   const Slicing* slice(const Cut& cut, std::string_view tensor, std::span<const std::uint64_t> shape);
 
-  /// Throws Error (usage) if a cut was impossible.
-  void check() const;
+  [[nodiscard]] bool possible() const { return first_failure_.empty(); }
+  /// Throws Error (usage) with the first impossible cut, the remedy and the sizes that work.
+  [[noreturn]] void refuse(std::string_view remedy) const;
 
  private:
-  struct Counted {
-    Segment::Unit unit;
-    std::uint64_t count;
-  };
-  struct Known {
-    std::vector<Counted> segments;
-    Slicing slicing;
-  };
-
-  [[nodiscard]] std::vector<Counted> count(const Cut& cut, std::string_view tensor) const;
   /// Gives the reason if it is impossible.
-  static std::optional<std::string> share(const Cut& cut, std::vector<Counted> segments, unsigned tp,
-                                          Slicing& slicing);
+  static std::optional<std::string> share(const Cut& cut, unsigned tp, Slicing& slicing);
 
-  const ModelConfig& config_;
   unsigned tp_;
-  std::map<Cut, Known> known_;
+  std::set<std::vector<CountedSegment>> segments_;
+  std::map<Cut, Slicing> known_;
   std::string first_failure_;
 };
 

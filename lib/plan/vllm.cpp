@@ -257,7 +257,9 @@ std::vector<bool> choose_for_vllm(const LayoutState& state) {
   for (std::size_t index = 0; index < chosen.size(); ++index) {
     const std::string& name = state.catalog.tensors[index].name;
     const Components path = components_of(name, storage);
-    if (any_matches(rules.skip, path) || (tied && any_matches(rules.skip_if_tied, path)) ||
+    // Tying shares the embedding's weight with the head, whose bias is still its own.
+    const bool shared = tied && !(state.rules.checked && state.layers.of(index).role == Role::bias);
+    if (any_matches(rules.skip, path) || (shared && any_matches(rules.skip_if_tied, path)) ||
         is_draft_layer(path, first_draft)) {
       if (skipped++ == 0) first_skipped = name;
       continue;

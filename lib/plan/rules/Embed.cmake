@@ -1,10 +1,10 @@
 # Compiles the built-in rules into the library, so that an install needs no data files.
 
-file(GLOB rule_files CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.json)
+file(GLOB_RECURSE rule_files CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.json)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${rule_files})
 set(rule_entries "")
 foreach(rule_file IN LISTS rule_files)
-  cmake_path(GET rule_file FILENAME rule_name)
+  cmake_path(RELATIVE_PATH rule_file BASE_DIRECTORY ${CMAKE_CURRENT_LIST_DIR} OUTPUT_VARIABLE rule_name)
   file(READ ${rule_file} rule_text)
   string(APPEND rule_entries "{\"${rule_name}\", R\"json(${rule_text})json\"},\n")
 endforeach()
