@@ -150,11 +150,14 @@ void HeadCounter::check_config_describes(const ConvertedTensor& tensor) {
   for (const auto& [word, size] : {std::pair{"attention_heads", "heads"},
                                    {"key_value_heads", "kv_heads"},
                                    {"kv_heads", "kv_heads"},
-                                   {"head_dim", "head_size"}}) {
-    const std::string_view key = state_.config.rival_key(word, sizes.of(size));
+                                   {"head_dim", "head_size"},
+                                   // An indexer picks tokens for all heads, and may have no tensors to show it.
+                                   {"index_", ""},
+                                   {"indexer", ""}}) {
+    const std::string_view key = state_.config.rival_key(word, *size == 0 ? std::nullopt : sizes.of(size));
     if (key.empty()) continue;
     refuse_to_split(
-        tensor, fmt::format("the config also has {}, and no rule says which layers that is for", quote(key)));
+        tensor, fmt::format("the config also has {}, and no rule says what that means for this layer", quote(key)));
   }
 }
 

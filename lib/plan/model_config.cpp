@@ -34,7 +34,10 @@ std::string word_in(const Json* value) { return value == nullptr ? "" : lower(tr
 
 std::vector<const Json*> sections_of(const Json& config, ModelConfig::Search search) {
   std::vector<const Json*> sections = {&config};
-  if (search == ModelConfig::Search::text_config) return {config.find("text_config"), &config};
+  if (search == ModelConfig::Search::text_config) {
+    if (const Json* text = config.find("text_config")) sections.insert(sections.begin(), text);
+    return sections;
+  }
   for (std::size_t depth = 0; depth < sections.size(); ++depth) {
     for (const std::string_view key :
          {"text_config", "llm_config", "language_config", "language_model_config", "text_model_config",
@@ -57,9 +60,13 @@ bool is_among(std::string_view word, std::initializer_list<std::string_view> wor
 
 ModelConfig::ModelConfig(const Json& config, Search search)
     : sections_(sections_of(config, search)),
-      layer_overrides_(search == Search::everywhere ? find({"per_layer_config"}) : nullptr),
       quantization_(find({"quantization_config", "compression_config"})) {
-  std::erase(sections_, nullptr);
+  const Json* by_layer = search == Search::everywhere ? find({"per_layer_config"}) : nullptr;
+  for (std::size_t index = 0; by_layer != nullptr && index < by_layer->items.size(); ++index) {
+    const Json& entry = by_layer->items[index];
+    const auto layer = by_layer->is(Json::Type::array) ? index : parse_unsigned(entry.key);
+    if (layer) own_settings_[*layer] = &entry;
+  }
 }
 
 const Json* ModelConfig::find(std::initializer_list<std::string_view> keys) const {
@@ -94,17 +101,19 @@ std::vector<std::string> ModelConfig::family_names() const {
   return names;
 }
 
-const Json* ModelConfig::of_layer(std::string_view key, std::optional<std::uint64_t> layer) const {
-  if (layer && layer_overrides_ != nullptr) {
-    for (std::size_t index = 0; index < layer_overrides_->items.size(); ++index) {
-      const Json& entry = layer_overrides_->items[index];
-      const auto number = layer_overrides_->is(Json::Type::array) ? index : parse_unsigned(entry.key);
-      if (const Json* value = number == layer ? entry.find(key) : nullptr) return value;
-    }
-  }
+const Json* ModelConfig::at(std::string_view key) const {
+  if (const auto known = found_.find(key); known != found_.end()) return known->second;
   const auto path = split(key, '.');
   const Json* value = find({path[0]});
   for (const std::string_view step : std::span(path).subspan(1)) value = member_of(value, step);
+  return found_[std::string(key)] = value;
+}
+
+const Json* ModelConfig::of_layer(std::string_view key, std::optional<std::uint64_t> layer) const {
+  if (const auto own = layer ? own_settings_.find(*layer) : own_settings_.end(); own != own_settings_.end()) {
+    if (const Json* value = own->second->find(key)) return value;
+  }
+  const Json* value = at(key);
   if (!layer || value == nullptr || !value->is(Json::Type::array)) return value;
   return *layer < value->items.size() ? &value->items[*layer] : nullptr;
 }
@@ -120,9 +129,13 @@ std::string ModelConfig::word(std::string_view key, std::optional<std::uint64_t>
 }
 
 bool ModelConfig::lists(std::string_view key, std::uint64_t number) const {
-  const Json* list = of_layer(key, std::nullopt);
-  return list != nullptr &&
-         std::ranges::any_of(list->items, [&](const Json& item) { return item.as_unsigned() == number; });
+  const Json* list = at(key);
+  if (list == nullptr) return false;
+  const auto [numbers, is_new] = listed_.try_emplace(list);
+  for (std::size_t index = 0; is_new && index < list->items.size(); ++index) {
+    if (const auto item = list->items[index].as_unsigned()) numbers->second.insert(*item);
+  }
+  return numbers->second.contains(number);
 }
 
 std::string_view ModelConfig::rival_key(std::string_view word, std::optional<std::uint64_t> usual) const {
@@ -164,7 +177,7 @@ std::string ModelConfig::quantization_method() const { return word_in(quantizati
 std::string ModelConfig::unknown_quantization() const {
   std::string method = quantization_method();
   if (!is_among(method, {"", "fp8", "fbgemm_fp8", "mxfp4", "mxfp8", "compressed-tensors",
-                         "compressed_tensors", "gptq", "awq", "auto-round", "modelopt", "quark"})) {
+                         "compressed_tensors", "gptq", "awq", "auto-round", "modelopt", "modelopt_fp4", "quark"})) {
     return method;
   }
   std::string variant;

@@ -5,7 +5,9 @@
 #include <array>
 #include <cstdint>
 #include <initializer_list>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -59,11 +61,15 @@ class ModelConfig {
  private:
   [[nodiscard]] const Json* find(std::initializer_list<std::string_view> keys) const;
   [[nodiscard]] const Json* quantization(std::string_view key) const;
+  [[nodiscard]] const Json* at(std::string_view key) const;
   [[nodiscard]] const Json* of_layer(std::string_view key, std::optional<std::uint64_t> layer) const;
 
   std::vector<const Json*> sections_;  ///< the language model's first, the whole config last
-  const Json* layer_overrides_;
   const Json* quantization_;
+  std::map<std::uint64_t, const Json*> own_settings_;  ///< by layer, from per_layer_config
+  // Every layer asks the same questions, and a config may be long.
+  mutable std::map<std::string, const Json*, std::less<>> found_;
+  mutable std::map<const Json*, std::set<std::uint64_t>> listed_;
 };
 
 }  // namespace fst::plan

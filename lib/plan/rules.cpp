@@ -207,7 +207,7 @@ class RulesReader {
   }
 
   Rule read_rule(const Json& json) {
-    expect_keys(json, {"match", "split", "segments", "size", "stored", "experts", "bias", "linear"});
+    expect_keys(json, {"match", "split", "segments", "size", "stored", "experts", "bias", "linear", "refuse"});
     record("rule", "");
     Rule rule{.origin = origin_};
     for (const Json& value : list(json, "match")) {
@@ -223,10 +223,10 @@ class RulesReader {
     if (rule.label.empty()) refuse("it has no \"match\"");
     rule.split = static_cast<Split>(choice(json, "split", {"column", "row", "vocabulary", "replicate"}));
     rule.experts = static_cast<Experts>(choice(json, "experts", {"numbered", "stacked"}));
-    const std::size_t stored = choice(json, "stored", {"out_in", "in_out", "either", "vector"});
+    const std::size_t stored = choice(json, "stored", {"out_in", "in_out", "either", "squeezed"});
     rule.in_out = stored == 2;
     rule.either_way = stored == 3;
-    rule.vector = stored == 4;
+    rule.squeezed = stored == 4;
     rule.bias_on_first_rank = choice(json, "bias", {"whole", "first_rank"}) == 2;
     rule.segments = read_segments(json);
     const bool cuts = rule.split == Split::column || rule.split == Split::row;
@@ -234,12 +234,13 @@ class RulesReader {
     if (rule.bias_on_first_rank && rule.split != Split::row) refuse("only a row split has \"bias\"");
     if (rule.either_way && !(cuts && rule.experts == Experts::stacked))
       refuse("only a split of stacked experts may be stored either way");
-    if (rule.vector && (rule.split != Split::column || rule.experts == Experts::stacked))
-      refuse("only a column split, and not of stacked experts, may be stored as a vector");
+    if (rule.squeezed && (rule.split != Split::column || rule.experts == Experts::stacked))
+      refuse("only a column split, and not of stacked experts, may be squeezed");
     if (const Json* size = json.find("size")) {
       if (rule.split != Split::replicate) refuse("only a replicated layer has \"size\"");
       rule.size = formula(*size, "size");
     }
+    if (const Json* reason = json.find("refuse")) rule.refusal = name(*reason, "refuse");
     if (rule.segments.empty()) {
       rule.segments.push_back({cuts ? Segment::Unit::share : Segment::Unit::vocabulary});
     }

@@ -62,9 +62,10 @@ struct Rule {
   Formula size;  ///< if given, the number of values that a replicated tensor must have
   bool in_out = false;
   bool either_way = false;  ///< the model's hidden size has yet to settle in_out
-  bool vector = false;      ///< it is cut along its one dimension that isn't 1
+  bool squeezed = false;  ///< dimensions of 1 may come before the one that is cut
   bool bias_on_first_rank = false;
   std::optional<bool> linear;
+  std::string refusal;  ///< why the layer must not be split, if that is so
 };
 
 struct Fusion {

@@ -56,6 +56,7 @@ class Sharder {
 
  private:
   void share(ConvertedTensor& tensor) {
+    if (tensor.rule != nullptr && !tensor.rule->refusal.empty()) refuse_to_split(tensor, printable(tensor.rule->refusal));
     if (ep_ && tensor.layer->expert) {
       tensor.expert_ranks = slicer_.slice({whole_experts_, experts_}, tensor.name, tensor.shape);
     } else if (ep_ && is_stacked(tensor)) {
@@ -198,8 +199,11 @@ Axes axes_of(const ConvertedTensor& tensor) {
   if (tensor.role == Role::group_index) return {.in = first};
   if (tensor.role > Role::zero_point) return {};
   if (layer.smooths && !own_rule) return {.in = static_cast<int>(tensor.shape.size()) - 1};
-  if (tensor.rule != nullptr && tensor.rule->vector)
-    return {.out = static_cast<int>(std::ranges::max_element(tensor.shape) - tensor.shape.begin())};
+  if (tensor.rule != nullptr && tensor.rule->squeezed) {
+    int axis = 0;
+    while (axis + 1 < dimensions && tensor.shape[axis] == 1) ++axis;
+    return {.out = axis};
+  }
   if (dimensions >= 2) {
     return (own_rule ? tensor.rule->in_out : layer.in_out()) ? Axes{first + 1, first}
                                                              : Axes{first, first + 1};

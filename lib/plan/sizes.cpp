@@ -66,6 +66,11 @@ std::optional<std::uint64_t> Sizes::evaluate(const Formula& formula, unsigned& s
   std::uint64_t sum = 0;
   std::uint64_t term = 0;
   for (const auto& [operation, name, number] : formula.operands) {
+    // A part of a sum may be absent, as the rotary part of a head is in some models.
+    if (operation == '+' && term > 0 && !name.empty() && config_.word(name, layer_) == "0") {
+      sum += std::exchange(term, 0);
+      continue;
+    }
     const auto value = name.empty() ? number : look_up(name, steps);
     if (!value || (operation == '/' && term % *value != 0)) return std::nullopt;
     if (operation == '+') {

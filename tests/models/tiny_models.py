@@ -35,9 +35,13 @@ SIZES = {
 }
 SIZE_OF = {key: size for size, keys in SIZES.items() for key in keys.split()}
 LAYERS = 4
+TOKENS = 24
 
 GEMMA4 = dict(global_head_dim=32, num_key_value_heads=4, num_global_key_value_heads=2, attention_k_eq_v=True)
 GEMMA4_MOE = GEMMA4 | dict(enable_moe_block=True, top_k_experts=2)
+DRAFT = dict(text_config=GEMMA4 | dict(hidden_size=64, intermediate_size=96, num_hidden_layers=2, vocab_size=100, num_attention_heads=8, head_dim=16, hidden_size_per_layer_input=0, vocab_size_per_layer_input=0, num_kv_shared_layers=2, layer_types=["sliding_attention", "full_attention"]))
+NOTE = dict(head_dim=24, per_layer_config={1: dict(num_attention_heads=4, num_key_value_heads=4)})
+INDEXER = dict(indexer_n_heads=4, indexer_kv_heads=1, indexer_head_dim=16, indexer_budget=8, indexer_compress_ratio=4)
 MROPE = dict(rope_parameters=dict(rope_type="default", rope_theta=1e4, mrope_section=[2, 3, 3]))
 HALF_MROPE = dict(rope_parameters=MROPE["rope_parameters"] | dict(mrope_section=[2, 1, 1]))
 ZAMBA = dict(layers_block_type=["mamba", "hybrid"] * 2, num_key_value_heads=8, attention_hidden_size=128)
@@ -46,23 +50,29 @@ ZAMBA = dict(layers_block_type=["mamba", "hybrid"] * 2, num_key_value_heads=8, a
 CHANGES = {
     "cohere_compass_text": dict(rope_parameters=dict(full_attention=MROPE["rope_parameters"])),
     "dbrx": dict(attn_config=dict(rope_theta=1e4, clip_qkv=8.0)),
-    "dory": dict(n_input_layers=1, n_recurrent_layers=2, n_output_layers=1),
-    "emu3": dict(vocabulary_map={}),
+    "dory": dict(num_hidden_layers=8, n_input_layers=2, n_recurrent_layers=4, n_output_layers=2, layer_types=None),
+    "dots3_note": dict(text_config=NOTE),
+    "dots3_note_text": NOTE,
+    "emu3": dict(vocabulary_map={}, vq_config=dict(base_channels=32, channel_multiplier=[1, 2], codebook_size=8)),
     "falcon_h1": dict(mamba_d_ssm=128),
     "gemma4": dict(text_config=GEMMA4_MOE),
+    "gemma4_assistant": DRAFT,
+    "gemma4_unified_assistant": DRAFT,
     "gemma4_text": GEMMA4_MOE,
     "gemma4_unified": dict(text_config=GEMMA4),
     "gemma4_unified_text": GEMMA4,
     "glm4v": dict(text_config=MROPE | dict(hidden_size=128)),
     "glm4v_moe": dict(text_config=HALF_MROPE | dict(head_dim=16)),
     "glm5_next": dict(text_config=dict(qk_rope_head_dim=0)),
-    "gpt_neo": dict(attention_types=[[["global", "local"], 2]]),
+    "gpt_neo": dict(attention_types=[[["global", "local"], 2]], attention_layers=["global", "local"] * 2),
     "helium": dict(head_dim=8),
-    "kolibri1_1": dict(index_layers=None, kv_source_layers=None),
+    "kolibri1_1": dict(index_layers=None, kv_source_layers=None, index_num_heads=2),
     "lfm2_moe": dict(layer_types=["conv", "full_attention"] * 2),
     "minimax": dict(block_size=8),
     "qwen3_vl": dict(text_config=MROPE),
     "qwen3_vl_moe": dict(text_config=MROPE),
+    "qwen4_exp": dict(text_config=INDEXER),
+    "qwen4_exp_text": INDEXER,
     "reformer": dict(is_decoder=True, axial_pos_embds_dim=[32, 32]),
     "zamba": ZAMBA | dict(attention_head_dim=16),
     "zamba2": ZAMBA | dict(attention_head_dim=16, hybrid_layer_ids=[1, 3]),
@@ -98,11 +108,22 @@ def merged(settings, changes):
     }
 
 
-def tiny_model(model_type, device="cpu", **changes):
+def tiny_model(model_type, **changes):
     kind = transformers.CONFIG_MAPPING[model_type]
     settings = merged(merged(shrunk(kind().to_dict()), CHANGES.get(model_type, {})), changes)
     config = kind.from_dict(copy.deepcopy(settings))
     multimodal = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
-    with torch.device(device):
-        return auto.from_config(config, dtype=torch.float32).eval()
+    return auto.from_config(config, dtype=torch.float32).eval()
+
+
+def sample_input(model):
+    """Keywords for a forward pass that goes through every layer of the language model."""
+    inputs = dict(input_ids=torch.randint(3, 90, (1, TOKENS)), use_cache=False)
+    if model.config.model_type == "mllama":
+        inputs["cross_attention_states"] = torch.randn(1, 5, 64)
+    if model.config.model_type.endswith("_assistant"):  # it attends to another model's keys and values
+        shapes = dict(sliding_attention=(1, 4, TOKENS, 16), full_attention=(1, 2, TOKENS, 32))
+        inputs["shared_kv_states"] = {kind: torch.randn(2, *shape).unbind() for kind, shape in shapes.items()}
+        inputs["inputs_embeds"] = torch.randn(1, 1, 128)
+    return inputs
