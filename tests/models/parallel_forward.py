@@ -14,7 +14,7 @@ from numbered import held_numbers, save_numbered, stored_tensors
 from tiny_models import sample_input
 
 # The layers that end a block, and whose results the ranks add up.
-SUMMED = re.compile(r"(^|\.)(o_proj|o_b_proj|out_proj|down_proj|c_proj|dense|fc2|w2|wo)(\.weight)?$")
+SUMMED = re.compile(r"(^|\.)(o_proj|o_b_proj|out_proj|down_proj|c_proj|dense|fc2|w2|wo)(\.weight|_bias)?$")
 SPREAD = 0.15
 
 

@@ -39,9 +39,33 @@ TOKENS = 24
 
 GEMMA4 = dict(global_head_dim=32, num_key_value_heads=4, num_global_key_value_heads=2, attention_k_eq_v=True)
 GEMMA4_MOE = GEMMA4 | dict(enable_moe_block=True, top_k_experts=2)
-DRAFT = dict(text_config=GEMMA4 | dict(hidden_size=64, intermediate_size=96, num_hidden_layers=2, vocab_size=100, num_attention_heads=8, head_dim=16, hidden_size_per_layer_input=0, vocab_size_per_layer_input=0, num_kv_shared_layers=2, layer_types=["sliding_attention", "full_attention"]))
-NOTE = dict(head_dim=24, per_layer_config={1: dict(num_attention_heads=4, num_key_value_heads=4)})
-INDEXER = dict(indexer_n_heads=4, indexer_kv_heads=1, indexer_head_dim=16, indexer_budget=8, indexer_compress_ratio=4)
+DRAFT = dict(
+    text_config=GEMMA4
+    | dict(
+        hidden_size=64,
+        intermediate_size=96,
+        num_hidden_layers=2,
+        vocab_size=100,
+        num_attention_heads=8,
+        head_dim=16,
+        hidden_size_per_layer_input=0,
+        vocab_size_per_layer_input=0,
+        num_kv_shared_layers=2,
+        layer_types=["sliding_attention", "full_attention"],
+    )
+)
+NOTE = dict(
+    head_dim=24, per_layer_config=dict.fromkeys((1, 3), dict(num_attention_heads=4, num_key_value_heads=4))
+)
+SPARSE = dict(
+    layer_types=["full_attention", "minimax_m3_sparse"] * 2,
+    index_n_heads=2,
+    index_block_size=4,
+    index_topk_blocks=2,
+)
+INDEXER = dict(
+    indexer_n_heads=4, indexer_kv_heads=1, indexer_head_dim=16, indexer_budget=8, indexer_compress_ratio=4
+)
 MROPE = dict(rope_parameters=dict(rope_type="default", rope_theta=1e4, mrope_section=[2, 3, 3]))
 HALF_MROPE = dict(rope_parameters=MROPE["rope_parameters"] | dict(mrope_section=[2, 1, 1]))
 ZAMBA = dict(layers_block_type=["mamba", "hybrid"] * 2, num_key_value_heads=8, attention_hidden_size=128)
@@ -50,13 +74,16 @@ ZAMBA = dict(layers_block_type=["mamba", "hybrid"] * 2, num_key_value_heads=8, a
 CHANGES = {
     "cohere_compass_text": dict(rope_parameters=dict(full_attention=MROPE["rope_parameters"])),
     "dbrx": dict(attn_config=dict(rope_theta=1e4, clip_qkv=8.0)),
-    "dory": dict(num_hidden_layers=8, n_input_layers=2, n_recurrent_layers=4, n_output_layers=2, layer_types=None),
+    "dory": dict(
+        num_hidden_layers=8, n_input_layers=2, n_recurrent_layers=4, n_output_layers=2, layer_types=None
+    ),
     "dots3_note": dict(text_config=NOTE),
     "dots3_note_text": NOTE,
-    "emu3": dict(vocabulary_map={}, vq_config=dict(base_channels=32, channel_multiplier=[1, 2], codebook_size=8)),
+    "emu3": dict(
+        vocabulary_map={}, vq_config=dict(base_channels=32, channel_multiplier=[1, 2], codebook_size=8)
+    ),
     "falcon_h1": dict(mamba_d_ssm=128),
     "gemma4": dict(text_config=GEMMA4_MOE),
-    "gemma4_assistant": DRAFT,
     "gemma4_unified_assistant": DRAFT,
     "gemma4_text": GEMMA4_MOE,
     "gemma4_unified": dict(text_config=GEMMA4),
@@ -69,6 +96,8 @@ CHANGES = {
     "kolibri1_1": dict(index_layers=None, kv_source_layers=None, index_num_heads=2),
     "lfm2_moe": dict(layer_types=["conv", "full_attention"] * 2),
     "minimax": dict(block_size=8),
+    "minimax_m3_vl": dict(text_config=SPARSE),
+    "minimax_m3_vl_text": SPARSE,
     "qwen3_vl": dict(text_config=MROPE),
     "qwen3_vl_moe": dict(text_config=MROPE),
     "qwen4_exp": dict(text_config=INDEXER),
