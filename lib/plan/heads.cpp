@@ -92,10 +92,25 @@ std::vector<CountedSegment> HeadCounter::count(const ConvertedTensor& tensor) {
   if (values == 0) return counted;
   std::uint64_t total = 0;
   for (const CountedSegment& segment : counted) total += segment.count * segment.size;
-  if (unknown_size == nullptr ? values != total : values % total != 0)
-    refuse_misfit(tensor, heads_text(counted, unknown_size == nullptr));
-  if (unknown_size != nullptr) agree(tensor, *unknown_size, {&tensor, values / total, assumed});
+  if (unknown_size != nullptr) {
+    if (values % total != 0) refuse_misfit(tensor, heads_text(counted, false));
+    agree(tensor, *unknown_size, {&tensor, values / total, assumed});
+  } else if (values != total && (assumed || !has_unstated_size(tensor) || values % counted[0].count != 0)) {
+    refuse_misfit(tensor, heads_text(counted, true));
+  } else if (!assumed && has_unstated_size(tensor)) {
+    const std::uint64_t heads = counted[0].count;
+    agree(tensor, segments[0].head_size, {&tensor, values / heads, false, values == total ? 0 : heads});
+  }
   return counted;
+}
+
+/// Whether the layer's heads are of the one usual size, which the config leaves to a default.
+bool HeadCounter::has_unstated_size(const ConvertedTensor& tensor) const {
+  const std::vector<Segment>& segments = tensor.rule->segments;
+  const auto layer = parse_unsigned(first_number_in(tensor.name));
+  return segments.size() == 1 &&
+         (segments[0].head_size.text == "head_size" || segments[0].head_size.text == "value_size") &&
+         state_.config.word("head_dim", layer).empty() && state_.config.word("v_head_dim", layer).empty();
 }
 
 /// A rule that doesn't say how large its heads are may give each several times the config's size.
@@ -132,6 +147,7 @@ void HeadCounter::agree(const ConvertedTensor& tensor, const Formula& size, Witn
                                      seen.size, quote(first.tensor->name), first.size));
   }
   first.assumed &= seen.assumed;
+  if (first.lone_count != seen.lone_count) first.lone_count = 0;
 }
 
 void HeadCounter::check_config_describes(const ConvertedTensor& tensor) {
@@ -147,23 +163,31 @@ void HeadCounter::check_config_describes(const ConvertedTensor& tensor) {
   if (state_.rules.knows_family) return;
   // Twice the heads of half the size make the same shape, so a shape can't settle which count a layer has.
   const Sizes sizes = sizes_for(tensor);
-  for (const auto& [word, size] : {std::pair{"attention_heads", "heads"},
-                                   {"key_value_heads", "kv_heads"},
-                                   {"kv_heads", "kv_heads"},
-                                   {"head_dim", "head_size"},
-                                   // An indexer picks tokens for all heads, and may have no tensors to show it.
-                                   {"index_", ""},
-                                   {"indexer", ""}}) {
+  for (const auto& [word, size] :
+       {std::pair{"attention_heads", "heads"},
+        {"key_value_heads", "kv_heads"},
+        {"kv_heads", "kv_heads"},
+        {"head_dim", "head_size"},
+        // An indexer picks tokens for all heads, and may have no tensors to show it.
+        {"index_", ""},
+        {"indexer", ""}}) {
     const std::string_view key = state_.config.rival_key(word, *size == 0 ? std::nullopt : sizes.of(size));
     if (key.empty()) continue;
     refuse_to_split(
-        tensor, fmt::format("the config also has {}, and no rule says what that means for this layer", quote(key)));
+        tensor,
+        fmt::format("the config also has {}, and no rule says what that means for this layer", quote(key)));
   }
 }
 
 void HeadCounter::finish() const {
   for (const auto& [place, witness] : witnesses_) {
     if (witness.assumed) refuse_without(*witness.tensor, "num_key_value_heads or head_dim");
+    if (witness.lone_count != 0) {
+      refuse_heads(*witness.tensor,
+                   fmt::format("its {} would be of {}, and neither a head_dim nor a layer with "
+                               "another number of heads bears that out",
+                               format_count(witness.lone_count, "head"), witness.size));
+    }
   }
 }
 

@@ -22,7 +22,7 @@ class HeadCounter {
   /// For a rule that replicates a tensor only if it has a certain size, such as a norm of one head.
   void confirm_size(const ConvertedTensor& tensor);
 
-  /// Refuses the key-value heads that the config doesn't give, and that no other layer bore out.
+  /// Refuses the counts and sizes that the config doesn't give, and that no other layer bore out.
   void finish() const;
 
  private:
@@ -31,9 +31,12 @@ class HeadCounter {
     const ConvertedTensor* tensor = nullptr;
     std::uint64_t size = 0;
     bool assumed = false;  ///< it rests on as many key-value heads as there are heads
+    /// If the size is not the default one: the number of heads, until a layer with another number agrees.
+    std::uint64_t lone_count = 0;
   };
 
   [[nodiscard]] Sizes sizes_for(const ConvertedTensor& tensor) const;
+  [[nodiscard]] bool has_unstated_size(const ConvertedTensor& tensor) const;
   void confirm_multiple(const ConvertedTensor& tensor, const std::vector<CountedSegment>& segments) const;
   void agree(const ConvertedTensor& tensor, const Formula& size, Witness seen);
   void check_config_describes(const ConvertedTensor& tensor);

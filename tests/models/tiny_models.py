@@ -11,8 +11,8 @@ SIZES = {
     "hidden_size_global adapter_in_dim adapter_out_dim adapter_input_size text_hidden_size d_embed "
     "projector_hidden_size projection_hidden_size pronunciation_embed_dim shape_embed_dim "
     "vision_output_dim projector_input_dim projector_output_dim backbone_hidden_size",
-    96: "intermediate_size ffn_dim n_inner ffn_hidden_size intermediate_size_mlp dense_intermediate_size d_ff "
-    "encoder_ffn_dim decoder_ffn_dim d_inner dff dim_ff first_dense_intermediate_size "
+    96: "intermediate_size ffn_dim n_inner ffn_hidden_size intermediate_size_mlp dense_intermediate_size "
+    "d_ff encoder_ffn_dim decoder_ffn_dim d_inner dff dim_ff first_dense_intermediate_size "
     "projection_intermediate_size",
     24: "moe_intermediate_size expert_ffn_hidden_size q_lora_rank",
     40: "shared_expert_intermediate_size shared_intermediate_size moe_shared_expert_intermediate_size "
@@ -24,8 +24,8 @@ SIZES = {
     16: "head_dim qk_nope_head_dim kv_lora_rank mamba_head_dim mamba_d_head index_head_dim o_lora_rank "
     "v_head_dim linear_value_head_dim linear_head_dim swa_head_dim dim_head",
     2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_topk moe_k num_kv_heads",
-    4: "num_experts num_local_experts n_routed_experts moe_num_experts linear_num_key_heads n_groups o_groups "
-    "index_n_heads num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers "
+    4: "num_experts num_local_experts n_routed_experts moe_num_experts linear_num_key_heads n_groups "
+    "o_groups index_n_heads num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers "
     "swa_num_key_value_heads",
     1: "n_group topk_group first_k_dense_replace num_dense_layers n_shared_experts bos_token_id eos_token_id "
     "depth decoder_start_token_id num_blocks",
@@ -55,7 +55,8 @@ DRAFT = dict(
     )
 )
 NOTE = dict(
-    head_dim=24, per_layer_config=dict.fromkeys((1, 3), dict(num_attention_heads=4, num_key_value_heads=4))
+    head_dim=24,
+    per_layer_config={layer: dict(num_attention_heads=4, num_key_value_heads=4) for layer in (1, 3)},
 )
 SPARSE = dict(
     layer_types=["full_attention", "minimax_m3_sparse"] * 2,
