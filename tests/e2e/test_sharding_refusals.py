@@ -1,4 +1,4 @@
-"""Splits that a guess by names gets wrong. Each is made rightly, or refused with the tensor and the remedies."""
+"""Splits that a guess by names gets wrong. Each is made rightly, or refused with the remedies."""
 
 import json
 import zlib
