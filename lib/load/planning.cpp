@@ -5,6 +5,7 @@
 #include "plan/old_ranks.hpp"
 #include "sys/stopwatch.hpp"
 #include "sys/text.hpp"
+#include "verify/manifest.hpp"
 
 namespace fst {
 namespace {
@@ -67,24 +68,47 @@ std::shared_ptr<const MergedRanks> merge_ranks(LoadSetup& setup) {
   return std::make_shared<const MergedRanks>(*setup.catalog);
 }
 
-Layout lay_out(const LoadPlan& plan) {
+Layout lay_out(const LoadPlan& plan, Planner planner) {
   const Catalog& catalog = plan.merged ? plan.merged->whole() : *plan.setup.catalog;
   const Options& options = plan.setup.options;
   const Json config = config_for(catalog, options);
-  Layout layout = make_layout(catalog, config, rules_for(options), options);
+  Layout layout = make_layout(catalog, config, rules_for(options), options, planner);
   if (plan.merged) plan.merged->redirect(layout);
   return layout;
 }
 
+/// A manifest of release 0.1 may record a load that is now refused. That load is still made for the check,
+/// but never stored again.
+Layout lay_out_or_follow_manifest(const LoadPlan& plan, Planner planner) {
+  const Options& options = plan.setup.options;
+  try {
+    return lay_out(plan, planner);
+  } catch (const Error& refusal) {
+    const bool only_checks = !options.check.empty() && options.save.empty() && options.write_manifest.empty();
+    if (refusal.failure() != Failure::usage || !only_checks || !is_manifest_of_release_0_1(options.check))
+      throw;
+    Layout layout = lay_out(plan, Planner::release_0_1);
+    layout.diagnostics.warn(
+        "load-of-0.1",
+        fmt::format(
+            "The tensors are made as release 0.1 made them, since {} records that. They prove that the "
+            "files are unchanged, and may be wrong for serving. Without the manifest this load is refused: "
+            "{}",
+            printable(options.check), refusal.what()));
+    return layout;
+  }
+}
+
 }  // namespace
 
-LoadPlan make_plan(std::shared_ptr<const Catalog> checkpoint, const Options& wishes, double seconds_so_far) {
+LoadPlan make_plan(std::shared_ptr<const Catalog> checkpoint, const Options& wishes, double seconds_so_far,
+                   Planner planner) {
   const Stopwatch clock;
   LoadPlan plan{set_up_load(std::move(checkpoint), wishes)};
   plan.merged = merge_ranks(plan.setup);
   const Catalog& catalog = *plan.setup.catalog;
   const Options& options = plan.setup.options;
-  plan.layout = lay_out(plan);
+  plan.layout = lay_out_or_follow_manifest(plan, planner);
   plan.setup.log.debug(
       "the layout has {} for {}, made of {}", format_count(plan.layout.outputs.size(), "tensor"),
       format_count(plan.layout.ranks.size(), "rank"), format_count(plan.layout.rects.size(), "rectangle"));

@@ -19,7 +19,8 @@ struct LoadPlan {
 };
 
 /// Reads no tensor data and opens no device. `seconds_so_far` went on the headers.
-LoadPlan make_plan(std::shared_ptr<const Catalog> checkpoint, const Options& wishes, double seconds_so_far);
+LoadPlan make_plan(std::shared_ptr<const Catalog> checkpoint, const Options& wishes, double seconds_so_far,
+                   Planner planner = Planner::current);
 
 /// It keeps the whole plan alive, and with it the names and shapes that tensors point to.
 inline std::shared_ptr<const LoadSetup> setup_of(const std::shared_ptr<const LoadPlan>& plan) {

@@ -64,6 +64,41 @@ void save_resident(const LoadPlan& plan, std::span<const Tensor> tensors, Saver&
   visit_blocks(plan.layout, tensors, blocks, open_devices(plan.setup.devices), write, "saving", on_progress);
 }
 
+/// Makes the plan's tensors as release 0.1 did, keeps none, and compares their checksums with the manifest.
+std::string check_as_release_0_1(const Manifest& manifest, const LoadPlan& plan,
+                                 const OnProgress& on_progress) {
+  Options options = plan.setup.options;
+  options.stream = true;
+  options.share = Share::off;
+  options.save.clear();
+  const auto old =
+      std::make_shared<const LoadPlan>(make_plan(plan.setup.catalog, options, 0, Planner::release_0_1));
+  const auto nowhere = make_passing_destination(nullptr);
+  const auto tensors =
+      Loader(setup_of(old), old->report).run(old->layout, &old->schedule, *nowhere, on_progress);
+  return check_manifest(manifest, tensors, old->layout, options);
+}
+
+void compare_with_manifest(const Manifest& manifest, const LoadPlan& plan, std::span<const Tensor> tensors,
+                           Diagnostics& done, const OnProgress& on_progress) {
+  try {
+    return done.check("manifest-equal", check_manifest(manifest, tensors, plan.layout, plan.setup.options));
+  } catch (const Error& difference) {
+    if (!manifest.of_release_0_1 || manifest.settings.empty() || plan.layout.settings.empty()) throw;
+    try {
+      done.check("manifest-equal", check_as_release_0_1(manifest, plan, on_progress));
+    } catch (const Error& error) {
+      // If that release refuses this load, it wrote the manifest from other files.
+      throw error.failure() == Failure::usage ? difference : error;
+    }
+  }
+  done.note(
+      "manifest-of-0.1",
+      fmt::format("{} is from release 0.1, which cut or converted some of these tensors otherwise, so the "
+                  "files were read again and checked in that way. A new manifest saves that second read.",
+                  printable(manifest.path)));
+}
+
 void check_speed(const Report& report, const Options& options) {
   const double rate = report.gb_per_s().value_or(0);
   if (rate < options.min_gbps) {
@@ -104,7 +139,7 @@ WholeLoad load_whole(const std::shared_ptr<const LoadPlan>& plan, const CallerBu
       std::async([done = std::move(loader)]() mutable { done.reset(); }));
 
   if (options.sha256) check_sha256(catalog, done, on_progress);
-  if (manifest) done.check("manifest-equal", check_manifest(*manifest, loaded.tensors, layout, options));
+  if (manifest) compare_with_manifest(*manifest, *plan, loaded.tensors, done, on_progress);
   if (saver && !options.stream) save_resident(*plan, loaded.tensors, *saver, on_progress);
   if (saver) {
     done.check("saved", saver->commit(loaded.tensors));

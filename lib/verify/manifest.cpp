@@ -24,6 +24,8 @@ namespace {
 
 constexpr std::string_view manifest_format = "fst-manifest";
 constexpr std::uint64_t manifest_version = 1;
+/// Release 0.1 recorded none. Options that cut or convert tensors can give other bytes since then.
+constexpr std::uint64_t planner_number = 2;
 constexpr std::chrono::seconds longest_turn{30};  ///< of another process, at adding its ranks
 
 using ManifestKey = std::pair<unsigned, std::string_view>;
@@ -139,6 +141,7 @@ Manifest collect_manifest(const std::string& path, const RankFilter& keeps,
   check_manifest_head(root, path);
   if (bad_entry) std::rethrow_exception(bad_entry);
   if (const Json* fingerprint = root.find("fingerprint")) manifest.fingerprint = lower(fingerprint->text);
+  manifest.of_release_0_1 = root.find("planner") == nullptr;
   if (const Json* settings = root.find("settings")) {
     for (const Json& setting : settings->items) manifest.settings.emplace_back(setting.key, setting.text);
   }
@@ -222,6 +225,7 @@ void write_entries(const std::string& path, const Settings& settings, std::strin
   JsonWriter json(2);
   json.begin_object().field("format", manifest_format).field("version", manifest_version);
   if (!fingerprint.empty()) json.field("fingerprint", fingerprint);
+  if (!settings.empty()) json.field("planner", planner_number);
   json.key("settings").begin_object();
   for (const auto& [name, value] : settings) json.field(name, std::string_view(value));
   json.end().key("tensors").begin_array();
@@ -268,13 +272,20 @@ Manifest read_manifest(const Options& options, const Catalog& catalog, const Lay
   // Saved ranks have the settings of their save in their bytes, so only the checksums can tell.
   if (catalog.saved_tp != 0 || catalog.save_metadata) return manifest;
   const std::string recorded = describe_settings(manifest.settings);
-  if (const std::string current = describe_settings(layout.settings); recorded != current) {
+  Settings settings = layout.settings;
+  if (manifest.of_release_0_1)
+    std::erase(settings, Settings::value_type("guess", "true"));  // it always guessed
+  if (const std::string current = describe_settings(settings); recorded != current) {
     fail(Failure::usage,
          "{} was written with {}, but this load has {}, which gives other bytes. Use the same options, or "
          "write a manifest for these.",
          printable(options.check), recorded, current);
   }
   return manifest;
+}
+
+bool is_manifest_of_release_0_1(const std::string& path) {
+  return read_manifest_file(path, [](unsigned) { return false; }).of_release_0_1;
 }
 
 std::string check_manifest(const Manifest& manifest, std::span<const Tensor> tensors, const Layout& layout,

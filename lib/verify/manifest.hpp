@@ -33,7 +33,8 @@ struct Manifest {
 
   std::string path;
   Settings settings;
-  std::string fingerprint;  ///< of the load, if its ranks were written one by one
+  std::string fingerprint;      ///< of the load, if its ranks were written one by one
+  bool of_release_0_1 = false;  ///< or of a load that changes no bytes, which every release makes alike
   std::vector<ManifestEntry> entries;
   std::uint64_t entries_passed_over = 0;  ///< that were checked for their form, and not kept
   std::shared_ptr<Storage> storage = std::make_shared<Storage>();
@@ -46,6 +47,8 @@ Manifest parse_manifest(std::string_view text, const std::string& path);
 /// if it is no manifest, or if it was written with other settings than the layout's, unless the catalog is of
 /// saved ranks.
 Manifest read_manifest(const Options& options, const Catalog& catalog, const Layout& layout);
+
+bool is_manifest_of_release_0_1(const std::string& path);
 
 /// Throws Error (integrity) listing changed, missing and extra tensors; else gives a line for the report.
 /// The manifest comes from read_manifest. Entries that include and exclude leave out are not missed.
