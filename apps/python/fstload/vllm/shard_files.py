@@ -1,4 +1,4 @@
-"""Writes one rank's tensors in the format of `fst-load --save`, which docs/saving.md describes."""
+"""Writes one rank's tensors in the format of `fst-load --save`, which docs/saved-ranks.md describes."""
 
 import hashlib
 import json
