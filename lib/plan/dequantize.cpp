@@ -29,11 +29,6 @@ bool ends_with_any(std::string_view name, std::span<const std::string_view> endi
   return std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
 }
 
-std::string_view module_of(std::string_view name) {
-  const std::size_t dot = name.rfind('.');
-  return name.substr(0, dot == std::string_view::npos ? 0 : dot);
-}
-
 /// Whether the tensor is sure to leave a quantised layer that it lies in as weight times scale.
 bool is_accounted_for(const SourceTensor& tensor, const Member& member) {
   const Layer& layer = *member.layer;
@@ -94,8 +89,8 @@ void Dequantizer::find_companions() {
     const SourceTensor& tensor = state_.catalog.tensors[index];
     if (is_accounted_for(tensor, state_.layers.of(index))) continue;
     if (ends_with_any(tensor.name, smoothing_endings)) smoothing.emplace_back(tensor.name);
-    std::string_view module = module_of(tensor.name);
-    for (int depth = 0; depth < companion_depth && !module.empty(); ++depth, module = module_of(module)) {
+    std::string_view module = parent_of(tensor.name);
+    for (int depth = 0; depth < companion_depth && !module.empty(); ++depth, module = parent_of(module)) {
       const auto [found, added] = strangers_.emplace(module, tensor.name);
       if (found->second.ends_with(layer_description)) found->second = tensor.name;
     }
@@ -106,7 +101,7 @@ void Dequantizer::find_companions() {
     if (const Layer& layer = *state_.layers.of(index).layer; is_scaled(layer)) scaled.insert(layer.name);
   }
   for (const std::string_view name : smoothing) {
-    if (!scaled.contains(module_of(name)) && !scaled.contains(module_of(module_of(name))))
+    if (!scaled.contains(parent_of(name)) && !scaled.contains(parent_of(parent_of(name))))
       loose_smoothing_ = name;
   }
 }

@@ -56,11 +56,11 @@ constexpr ProvenLayer proven_layers[] = {
 };
 // clang-format on
 
-bool is_among(std::string_view word, std::span<const std::string_view> words) {
+bool is_in_table(std::string_view word, std::span<const std::string_view> words) {
   return std::ranges::find(words, word) != words.end();
 }
 
-bool is_number(std::string_view component) {
+bool is_all_digits(std::string_view component) {
   return !component.empty() && std::ranges::all_of(component, [](char c) { return c >= '0' && c <= '9'; });
 }
 
@@ -79,9 +79,9 @@ struct LayerPath {
       const std::string_view module = name.substr(begin, end - begin);
       begin = end + 1;
       if (block.empty()) {
-        if (is_number(module)) {
+        if (is_all_digits(module)) {
           block = name.substr(0, end);
-        } else if (!is_among(module, trunk_modules)) {
+        } else if (!is_in_table(module, trunk_modules)) {
           outsider = module;
           return;
         }
@@ -90,7 +90,7 @@ struct LayerPath {
       } else if (module.ends_with("put_linear") && parent.ends_with(".block_sparse_moe.")) {
         experts = parent;  // Granite's stacks, which the engines call experts
       } else if (end < name.size()) {
-        known = known && (experts.empty() ? is_among(module, block_modules) : is_number(module));
+        known = known && (experts.empty() ? is_in_table(module, block_modules) : is_all_digits(module));
       } else if (const auto* found = std::ranges::find(proven_layers, module, &ProvenLayer::name);
                  known && found != std::end(proven_layers)) {
         proven = found;
@@ -111,8 +111,8 @@ std::optional<std::string> unproven_type(const ModelConfig& config) {
   const std::string inner = config.type();
   const std::string whole = outer != nullptr ? lower(trim(outer->text)) : inner;
   const auto proven = split(proven_types, ' ');
-  if (!is_among(whole, proven)) return whole;
-  if (inner != whole + "_text" && !is_among(inner, proven)) return inner;
+  if (!is_in_table(whole, proven)) return whole;
+  if (inner != whole + "_text" && !is_in_table(inner, proven)) return inner;
   return std::nullopt;
 }
 
@@ -134,7 +134,9 @@ std::string_view obstacle_to(const Layer& layer, const LayerPath& path, const Op
   if (layer.in_out()) return "the format has no place for weights that are stored as [in, out]";
   if (path.proven == nullptr || !layer.weight->name.ends_with(".weight"))
     return "no engine is known to load such layers quantised";
-  if ((!path.experts.empty() || path.proven->name == "query_key_value") && has_one_scale(layer, options))
+  // vLLM reorders the rows of these two as it loads them, and tries the same on their scales.
+  const bool reordered = path.proven->name == "query_key_value" || path.proven->name == "in_proj";
+  if ((reordered || !path.experts.empty()) && has_one_scale(layer, options))
     return "vLLM needs --scale channel for them";
   return {};
 }
@@ -241,7 +243,7 @@ class IgnorePatterns {
     std::vector<std::string> patterns;
     for (const std::string_view module : outsiders_) {
       // One that is named like a part of a block would match that too.
-      if (module != "experts" && !is_number(module) && !is_among(module, block_modules) &&
+      if (module != "experts" && !is_all_digits(module) && !is_in_table(module, block_modules) &&
           std::ranges::count(proven_layers, module, &ProvenLayer::name) == 0) {
         patterns.push_back(fmt::format(R"(re:(.*\.)?{}(\..*)?$)", regex_escaped(module)));
       }

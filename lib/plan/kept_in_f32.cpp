@@ -76,23 +76,11 @@ std::string family_stem(std::string_view name) {
   return stem;
 }
 
-/// A model keeps what any of its parts keeps.
-// NOLINTNEXTLINE(misc-no-recursion): bounded by json_depth_limit
-void collect_families(const Json& config, std::vector<std::string>& stems) {
-  if (const Json* type = config.find("model_type")) stems.push_back(family_stem(type->text));
-  if (const Json* classes = config.find("architectures")) {
-    for (const Json& name : classes->items) stems.push_back(family_stem(name.text));
-  }
-  for (const Json& member : config.items) {
-    if (member.is(Json::Type::object)) collect_families(member, stems);
-  }
-}
-
 }  // namespace
 
 KeptInF32::KeptInF32(const ModelConfig& config, DType target) {
-  std::vector<std::string> stems;
-  collect_families(config.json(), stems);
+  std::vector<std::string> stems = config.family_names();
+  std::ranges::transform(stems, stems.begin(), family_stem);
   const auto is_named = [&](std::string_view type) {
     return std::ranges::count(stems, family_stem(type)) > 0;
   };

@@ -15,11 +15,8 @@ constexpr std::uint64_t saved_config_limit = 256 * MiB;
 // What ModelOpt, AutoGPTQ, AutoAWQ, llm-compressor, Quanto, Ascend and ComfyUI write. Engines go by some of
 // these even where config.json names no quantisation.
 constexpr std::string_view quantization_names =
-    "*quant*_config.json quant*config*.json quant*config*.y*ml recipe.yaml recipe.yml *_recipe.yaml "
-    "quant_log.csv "
-    "*quant_summary.txt quantization_map.json quanto_qmap.json quant_model_description*.json "
-    "modelopt_state.pth "
-    "_quantization_metadata quantization_config";
+    "*quant*_config.json recipe.yaml recipe.yml quant_log.csv *quant_summary.txt quantization_map.json "
+    "quanto_qmap.json quant_model_description*.json _quantization_metadata quantization_config";
 
 void erase_member(Json& object, std::string_view key) {
   std::erase_if(object.items, [&](const Json& member) { return lower(member.key) == key; });

@@ -123,7 +123,7 @@ bool TargetFolder::is_of_another_save(const std::string& name) const {
 /// Whether a file that this save doesn't write would make a library misread its weights.
 bool TargetFolder::is_stale(const std::string& name, bool holds_a_save) const {
   if (name == model_index || name == diffusers_index || name == partial_index) return true;
-  if (is_outdated_by_conversion(name, {.conversions = {Conversion::dequantize}})) return true;
+  if (describes_quantization(name)) return true;
   if (!holds_a_save) return false;
   // An adapter that has been put beside a model is not the save's to remove.
   if (name == "adapter_config.json")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from tiny_models import tiny_model
 from torch_oracle import CASTS, assert_same, convert, llama, quantize, write_tensors
 
 LAYER = "model.layers.0."
@@ -92,3 +93,21 @@ def test_keep_dtype_from_python(tmp_path):
     for keep, cast in (("a", "bc"), (["a", "[b]"], "c")):
         loaded = fstload.load(folder, device="cpu", dtype=torch.bfloat16, keep_dtype=keep)
         assert_same(loaded, tensors | {name: BIAS.bfloat16() for name in cast})
+
+
+@pytest.mark.parametrize(
+    ("model_type", "target"), [("deepseek_v3", "bf16"), ("deepseek_v4", "bf16"), ("gpt_oss", "f16")]
+)
+def test_transformers_gets_the_same_model_from_a_cast_save(fst, tmp_path, model_type, target):
+    model = tiny_model(model_type)
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            tensor.normal_()
+    model.save_pretrained(tmp_path / "in")
+    fst.report(tmp_path / "in", "--dtype", target, "--save", tmp_path / "out")
+    original, saved = (
+        type(model).from_pretrained(tmp_path / name, dtype=CASTS[target]).state_dict()
+        for name in ("in", "out")
+    )
+    assert_same(saved, original)
+    assert {torch.float32, CASTS[target]} <= {tensor.dtype for tensor in original.values()}
