@@ -162,6 +162,25 @@ def test_loading_info_and_fsts_options_pass_through(llama):
     assert set(info["missing_keys"]) == {"score.weight"} and model.score.weight.device == TORCH_DEVICE
 
 
+@pytest.mark.filterwarnings("ignore::fstload.LoadWarning")
+def test_a_single_file_beats_an_index_as_in_transformers(llama, tmp_path_factory):
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    tuned.model.norm.weight.data += 1
+    tuned.save_pretrained(newer := tmp_path_factory.mktemp("newer"))
+    (newer / "model.safetensors").rename(llama / "model.safetensors")
+    assert_same_model(transformers.AutoModelForCausalLM, llama)
+
+
+def test_only_a_whole_save_is_taken(fst, llama, tmp_path_factory):
+    out = tmp_path_factory.mktemp("saved")
+    for options in ("--layout", "vllm"), ("--exclude", "*.mlp.*"), ("--tp", 2):
+        fst.report(llama, *options, "--save", out, "--force")
+        with pytest.raises(fstload.UsageError, match="make up"):
+            from_pretrained(transformers.AutoModelForCausalLM, out)
+    fst.report(llama, "--save", out, "--force")
+    assert_same_model(transformers.AutoModelForCausalLM, out)
+
+
 def test_what_would_be_loaded_differently_is_refused(llama):
     for keywords in ({"revision": "old"}, {"device_map": {"model": 0, "lm_head": "cpu"}}, {"io": "pigeon"}):
         with pytest.raises(fstload.UsageError):
