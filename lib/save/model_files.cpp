@@ -108,18 +108,18 @@ void ModelFile::write_to(const File& file) const {
   });
 }
 
-std::vector<ModelFile> choose_model_files(const Catalog& catalog, const Layout& layout,
-                                          const Options& options, const Convention& convention,
-                                          const SavedSet& set, Diagnostics& diagnostics) {
-  auto [copied, left_out] = survey_source(catalog, convention, options.save);
+ModelFiles choose_model_files(const Catalog& catalog, const Layout& layout, const Options& options,
+                              const Convention& convention, const SavedSet& set, Diagnostics& diagnostics) {
+  auto [copied, left_out, empty_folders] = survey_source(catalog, convention, options.save);
   std::vector<ModelFile> files;
-  for (std::string& name : copied) {
+  for (auto& [name, is_needed] : copied) {
     // A subfolder's files describe its own weights, which are copied as they are.
     if (name.find('/') == std::string::npos && is_outdated_by_conversion(name, layout)) {
       left_out.push_back(std::move(name));
       continue;
     }
     ModelFile& file = files.emplace_back(name, path_in(catalog.folder, name));
+    file.is_optional = !is_needed;
     if (lower(name) != "config.json") continue;
     file.text = converted_config(file.source, layout, options);
     forget_weights_name(file);
@@ -133,7 +133,7 @@ std::vector<ModelFile> choose_model_files(const Catalog& catalog, const Layout& 
                      fmt::format("These files of {} were not saved: {}.", printable(catalog.folder),
                                  join(left_out, ", ", most_left_out_shown)));
   }
-  return files;
+  return {std::move(files), std::move(empty_folders)};
 }
 
 }  // namespace fst

@@ -18,6 +18,7 @@ struct ModelFile {
   std::string name;                 ///< a path within the saved folder
   std::string source;               ///< the file that it comes from, if any
   std::optional<std::string> text;  ///< its contents, unless they are the source's
+  bool is_optional = false;         ///< no library is known to read it with the model
 
   [[nodiscard]] std::uint64_t bytes() const;
 
@@ -26,9 +27,13 @@ struct ModelFile {
   void write_to(const File& file) const;
 };
 
-/// Sorted by name. Notes in `diagnostics` what is left out.
-std::vector<ModelFile> choose_model_files(const Catalog& catalog, const Layout& layout,
-                                          const Options& options, const Convention& convention,
-                                          const SavedSet& set, Diagnostics& diagnostics);
+struct ModelFiles {
+  std::vector<ModelFile> files;  ///< sorted by name
+  std::vector<std::string> empty_folders;
+};
+
+/// Notes in `diagnostics` what is left out.
+ModelFiles choose_model_files(const Catalog& catalog, const Layout& layout, const Options& options,
+                              const Convention& convention, const SavedSet& set, Diagnostics& diagnostics);
 
 }  // namespace fst

@@ -9,6 +9,7 @@
 
 #include "checkpoint/listing.hpp"
 #include "ops/crc.hpp"
+#include "save/file_mark.hpp"
 #include "save/model_files.hpp"
 #include "save/saved_set.hpp"
 #include "save/staging.hpp"
@@ -50,9 +51,11 @@ class FolderSaver final : public Saver {
     diagnostics_.append(set_.diagnostics());
     warn_unless_it_opens(convention_, diagnostics_);
     model_files_ = choose_model_files(catalog, layout, options, convention_, set_, diagnostics_);
-    target_.emplace(catalog, layout, options, convention_, set_, model_files_);
+    target_.emplace(catalog, layout, options, convention_, set_, model_files_.files);
     lock_.emplace(target_->path(), layout.has_all_ranks() ? std::nullopt : std::optional(layout.ranks.at(0)));
     target_->changes();
+    // An exchange links every file in the folder, which would make the input look changed to its readers.
+    may_exchange_ = !target_->holds_input(catalog);
     staging_.emplace(*lock_);
     check_free_space();
     for (const SavedFile& saved_file : set_.saved_files()) {
@@ -89,18 +92,21 @@ class FolderSaver final : public Saver {
     const std::vector<std::uint32_t> crcs = checked_crcs(tensors);
     saving_to(options_.save, [&] {
       lock_->lock_inside();
-      const std::vector<std::string> names = finish_staging(crcs);
+      std::vector<std::string> names = finish_staging(crcs);
       // Asked again, since a long save gives a folder time to change.
-      const auto [obsolete, leftovers] = target_->changes();
-      staging_->publish(names, obsolete);
+      const TargetFolder::Changes changes = target_->changes();
+      for (const std::string& name : changes.not_replaced) fs::remove(staging_->files() / name);
+      std::erase_if(names, [&](const std::string& name) {
+        return std::ranges::binary_search(changes.not_replaced, name);
+      });
+      staging_->publish(names, changes.obsolete, may_exchange_);
+      // Some releases of sentence-transformers look on the hub for a module whose folder is missing.
+      std::error_code in_the_way;
+      for (const std::string& name : model_files_.empty_folders)
+        fs::create_directory(target_->path() / name, in_the_way);
       staging_.reset();
       lock_.reset();
-      if (leftovers.empty()) return;
-      diagnostics_.warn(
-          "files-kept",
-          fmt::format("{} still holds {}, which this save didn't write. Remove what doesn't belong "
-                      "to this model, since a library will read it.",
-                      printable(options_.save), list_names(leftovers)));
+      warn_of_kept_files(changes);
     });
     const std::string ranks = layout_.has_all_ranks()
                                   ? format_count(layout_.tp, "rank")
@@ -114,9 +120,23 @@ class FolderSaver final : public Saver {
  private:
   using OpenedFile = std::pair<std::uint32_t, std::shared_ptr<const File>>;
 
+  void warn_of_kept_files(const TargetFolder::Changes& changes) {
+    if (!changes.leftovers.empty()) {
+      diagnostics_.warn("files-kept",
+                        fmt::format("{} still holds {}, which this save didn't write. Remove what doesn't "
+                                    "belong to this model, since a library may read it.",
+                                    printable(options_.save), list_names(changes.leftovers)));
+    }
+    if (!changes.not_replaced.empty()) {
+      diagnostics_.warn("files-not-replaced",
+                        fmt::format("{} keeps its own {}. Copy the source's if you want those instead.",
+                                    printable(options_.save), list_names(changes.not_replaced)));
+    }
+  }
+
   void check_free_space() const {
     std::uint64_t needed = set_.total_bytes();
-    for (const ModelFile& file : model_files_) needed += file.bytes();
+    for (const ModelFile& file : model_files_.files) needed += file.bytes();
     const fs::space_info space = fs::space(staging_->files());
     if (space.capacity != 0 && space.available < needed) {  // some FUSE mounts give no figures
       fail(Failure::system,
@@ -134,11 +154,12 @@ class FolderSaver final : public Saver {
   std::vector<std::string> finish_staging(std::span<const std::uint32_t> crcs) {
     open_files_.clear();
     std::vector<std::string> names;
-    for (const ModelFile& model_file : model_files_) {
+    for (const ModelFile& model_file : model_files_.files) {
       if (model_file.is_at(target_->path() / model_file.name)) continue;
       fs::create_directories((staging_->files() / model_file.name).parent_path());
       const File file = open_staged(model_file.name);
       model_file.write_to(file);
+      mark_as_saved(file, model_file.name);
       file.sync();
       names.push_back(model_file.name);
     }
@@ -193,9 +214,10 @@ class FolderSaver final : public Saver {
   Convention convention_;
   Diagnostics diagnostics_;
   SavedSet set_;
-  std::vector<ModelFile> model_files_;
+  ModelFiles model_files_;
   std::vector<std::atomic<std::uint32_t>> linear_crcs_;  ///< by output
   std::optional<TargetFolder> target_;
+  bool may_exchange_ = true;
   std::optional<FolderLock> lock_;
   std::optional<Staging> staging_;
   std::size_t most_open_files_ = within_descriptors(16, 4);

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <fstream>
 #include <set>
 #include <unordered_map>
 #include <utility>
@@ -23,9 +24,6 @@ namespace fs = std::filesystem;
 
 namespace {
 
-/// A subfolder with more entries than this holds a data set or logs.
-constexpr std::size_t most_entries_in_subfolder = 10'000;
-
 // Patterns are separated by spaces, and match in any letter case.
 
 /// A folder with one of these is a model's own. Any other may hold any number of unrelated files.
@@ -38,6 +36,12 @@ constexpr std::string_view files_read_with_model =
     "tiktoken.model tekken.json chat_template.* configuration_*.py modeling_*.py tokenization_*.py "
     "*processing_*.py modules.json config_sentence_transformers.json";
 constexpr std::string_view licence_files = "license license.* notice notice.*";
+constexpr std::string_view files_for_people =
+    "readme readme.* *.md *.rst *.pdf *.ipynb *.png *.jpg *.jpeg *.gif *.svg *.log *.out *.err";
+
+/// Checksums and signatures of the source's files, which would fail on the save's.
+constexpr std::string_view source_checksums =
+    "sha*sums sha*sums.* md5sum* checksums* checklist.chk *.sha256 *.md5 model.sig";
 
 /// The names that libraries give a model's weights, which mean the loaded ones only in the same folder.
 constexpr std::string_view usual_weights =
@@ -70,6 +74,18 @@ std::vector<std::string> names_in(const fs::path& folder, std::size_t most = SIZ
   }
   std::ranges::sort(names);
   return names;
+}
+
+/// One of the source describes other tensors than the save's, and may have the name of the save's own.
+bool is_manifest(const fs::path& path) {
+  std::error_code error;
+  if (!fs::is_regular_file(path, error)) return false;
+  constexpr std::string_view start = R"({"format":"fst-manifest")";
+  std::ifstream file(path);
+  std::string found(128, ' ');
+  file.read(found.data(), std::ssize(found));
+  std::erase_if(found, [](char c) { return c <= ' ' || c > '~'; });
+  return lower(found).starts_with(start);
 }
 
 class SourceSurvey {
@@ -143,7 +159,10 @@ class SourceSurvey {
   [[nodiscard]] bool is_unwanted(const fs::path& path, bool beside_loaded) const {
     const std::string name = path.filename();
     if (name.starts_with('.') || matches_any(unwanted_files, name)) return true;
-    if (beside_loaded && (classify_name(name) || matches_any(usual_weights, name))) return true;
+    if (beside_loaded && (classify_name(name) || matches_any(usual_weights, name) ||
+                          matches_any(source_checksums, name) || is_manifest(path))) {
+      return true;
+    }
     std::error_code error;
     const std::uint64_t bytes = fs::file_size(path, error);
     return !error && bytes >= parameters_ && matches_any(opaque_weights, name) && !is_read_with_model(name);
@@ -180,13 +199,18 @@ class SourceSurvey {
 
   /// A file that can't be read stops the save only if the model would be wrong without it.
   void add_file(const std::string& name, bool wanted, bool in_module = false) {
+    const bool is_needed = in_module || is_read_with_model(name);
     try {
       if (wanted) File::open(root_ / name, Failure::checkpoint);
     } catch (const Error& error) {
-      if (error.failure() != Failure::checkpoint || in_module || is_read_with_model(name)) throw;
+      if (error.failure() != Failure::checkpoint || is_needed) throw;
       wanted = false;
     }
-    (wanted ? found_.copied : found_.left_out).push_back(name);
+    if (wanted) {
+      found_.copied.push_back({name, is_needed});
+    } else {
+      found_.left_out.push_back(name);
+    }
   }
 
   void add_top_folder(const std::string& name) {
@@ -194,7 +218,10 @@ class SourceSurvey {
     const std::size_t left_out = found_.left_out.size();
     const bool is_module = modules_.folders.contains(name);
     entries_left_ = most_entries_in_subfolder;
-    if ((takes_all_ || is_module) && add_folder(name, is_module)) return;
+    if ((takes_all_ || is_module) && add_folder(name, is_module)) {
+      if (is_module && found_.copied.size() == copied) found_.empty_folders.push_back(name);
+      return;
+    }
     found_.copied.resize(copied);
     found_.left_out.resize(left_out);
     found_.left_out.push_back(name + '/');
@@ -223,7 +250,8 @@ class SourceSurvey {
                                loaded_folders_.contains(fs::weakly_canonical(path));
     if (!in_module && !beside_loaded && holds_another_copy(path, names)) return leave_out();
     for (const std::string& name : names) {
-      if (is_accounted_for(path / name)) continue;
+      // A hub's cache keeps equal files as one, so a module's weights may be the very file that was loaded.
+      if ((!in_module || is_folder(path / name)) && is_accounted_for(path / name)) continue;
       const std::string within = path_in(folder, name);
       if (!is_folder(path / name)) {
         const bool wanted = in_module ? !name.starts_with('.') : !is_unwanted(path / name, beside_loaded);
@@ -257,6 +285,8 @@ class SourceSurvey {
 SourceFiles survey_source(const Catalog& catalog, const Convention& convention, const std::string& target) {
   return SourceSurvey(catalog, convention, target).run();
 }
+
+bool is_for_people(std::string_view name) { return matches_any(files_for_people, name); }
 
 bool is_read_with_model(std::string_view name) {
   return !name.starts_with('.') && matches_any(files_read_with_model, name);

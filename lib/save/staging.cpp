@@ -44,9 +44,10 @@ void sync_folders(const fs::path& folder, std::span<const std::string> names) {
 
 /// Those of the names that lie in a subfolder, as seen from there.
 std::vector<std::string> names_within(const std::string& subfolder, std::span<const std::string> names) {
+  const std::string prefix = subfolder + '/';
   std::vector<std::string> within;
   for (const std::string& name : names) {
-    if (name.starts_with(subfolder + '/')) within.push_back(name.substr(subfolder.size() + 1));
+    if (name.starts_with(prefix)) within.push_back(name.substr(subfolder.size() + 1));
   }
   return within;
 }
@@ -74,9 +75,10 @@ bool mirror_folder(const fs::path& folder, const fs::path& copy, std::span<const
       ::access(folder.c_str(), R_OK | W_OK | X_OK) != 0) {
     return false;
   }
+  const std::set<std::string_view> skipped(left_out.begin(), left_out.end());
   for (const auto& entry : fs::directory_iterator(folder)) {
     const fs::path name = entry.path().filename();
-    if (std::ranges::count(left_out, name.string()) > 0) continue;
+    if (skipped.contains(name.native())) continue;
     if (links_left-- == 0) return false;
     std::error_code error;
     if (fs::is_directory(entry.symlink_status())) {
@@ -157,10 +159,12 @@ bool Staging::exchange_folder(std::span<const std::string> names, std::span<cons
   if (std::rename(root_.c_str(), beside.c_str()) != 0) return false;
   root_ = beside;
 
+  const auto written = subfolders_of(names);
+  const auto cleared = subfolders_of(obsolete);
   std::vector<fs::path> subfolders;
   for (const auto& entry : fs::directory_iterator(target_)) {
     const std::string name = entry.path().filename();
-    const bool changes = !names_within(name, names).empty() || !names_within(name, obsolete).empty();
+    const bool changes = written.contains(name) || cleared.contains(name);
     if (fs::is_directory(entry.symlink_status()) && !changes) subfolders.emplace_back(name);
   }
   if (obsolete.empty() && !subfolders.empty()) return false;  // nothing can be lost, so leave them alone
@@ -179,10 +183,11 @@ void Staging::rename_files(const fs::path& from, std::span<const std::string> na
   const bool one_step = names.size() == 1 && std::ranges::count(obsolete, last) == std::ssize(obsolete);
   if (!one_step) {
     if (fs::remove(target_ / last)) sync_folder(target_);
+    const std::set<std::string_view> arriving(names.begin(), names.end());
     for (const std::string& name : obsolete) {
       // Old weights that have a second name would load with the new config.
       const bool is_weights = scope_ == whole_scope && name.ends_with(".safetensors");
-      if (is_weights || std::ranges::count(names, name) == 0) fs::remove(target_ / name);
+      if (is_weights || !arriving.contains(name)) fs::remove(target_ / name);
     }
     for (const std::string& name : names.first(names.size() - 1)) {
       fs::create_directories((target_ / name).parent_path());
@@ -219,13 +224,14 @@ void Staging::replace_files(std::span<const std::string> names, std::span<const 
   }
 }
 
-void Staging::publish(std::span<const std::string> names, std::span<const std::string> obsolete) {
+void Staging::publish(std::span<const std::string> names, std::span<const std::string> obsolete,
+                      bool may_exchange) {
   bool done = false;
   if (scope_ == whole_scope) sync_folders(files(), names);
   if (scope_ == whole_scope && !fs::exists(target_)) {
     fs::rename(files(), target_);
     done = true;
-  } else if (scope_ == whole_scope) {
+  } else if (scope_ == whole_scope && may_exchange) {
     done = exchange_folder(names, obsolete);
   }
   if (!done) replace_files(names, obsolete);

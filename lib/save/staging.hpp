@@ -29,7 +29,7 @@ class Staging {
   /// Puts the staged files `names` into the target, and removes the files `obsolete` from it. Both may be
   /// in subfolders. Where that can't be one step, the last name is missing for as long as old and new files
   /// are mixed.
-  void publish(std::span<const std::string> names, std::span<const std::string> obsolete);
+  void publish(std::span<const std::string> names, std::span<const std::string> obsolete, bool may_exchange);
 
  private:
   [[nodiscard]] std::vector<std::filesystem::path> overlapping_folders() const;

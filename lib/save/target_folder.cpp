@@ -1,12 +1,15 @@
 #include "save/target_folder.hpp"
 
-#include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <set>
 
+#include "checkpoint/folder.hpp"
 #include "checkpoint/paths.hpp"
 #include "checkpoint/second_name.hpp"
 #include "save/embedding_modules.hpp"
+#include "save/file_mark.hpp"
 #include "save/saved_config.hpp"
 #include "save/source_files.hpp"
 #include "save/staging.hpp"
@@ -19,15 +22,18 @@ namespace fs = std::filesystem;
 
 namespace {
 
+/// The user decides on --force by this list.
+constexpr std::size_t most_obsolete_shown = 40;
+
 bool same_file(const fs::path& a, const fs::path& b) {
   std::error_code missing;
   return fs::equivalent(a, b, missing);
 }
 
 std::optional<std::pair<std::uint64_t, std::uint64_t>> inode_of(const fs::path& path) {
-  struct stat status{};
-  if (::stat(path.c_str(), &status) != 0) return std::nullopt;
-  return std::pair(status.st_dev, status.st_ino);
+  const std::optional<FileIdentity> file = identity_at(path);
+  if (!file) return std::nullopt;
+  return std::pair(file->device, file->inode);
 }
 
 bool is_real_folder(const fs::path& path) { return fs::is_directory(fs::symlink_status(path)); }
@@ -120,29 +126,69 @@ bool TargetFolder::is_of_another_save(const std::string& name) const {
   return !saved || !set_.includes(*saved);
 }
 
-/// Whether a file that this save doesn't write would make a library misread its weights.
+/// Whether the folder's own file stays, although the source has another of that name.
+bool TargetFolder::gives_way(const ModelFile& file) const {
+  if (!file.is_optional) return false;
+  // The processes of several ranks see the source at different times, and a log in it grows meanwhile.
+  if (!layout_.has_all_ranks() && !options_.force) return true;
+  return is_for_people(file_name_of(file.name)) && !is_marked_as_saved(path_, file.name);
+}
+
+/// A pipeline's components are loaded in preference to the ranks beside them.
+void TargetFolder::refuse_pipeline(std::span<const std::string> names) const {
+  for (const std::string& component : names) {
+    if (!is_real_folder(path_ / component) || ::access((path_ / component).c_str(), R_OK) != 0 ||
+        !Folder(path_ / component, "").has_weights()) {
+      continue;
+    }
+    fail(Failure::usage,
+         "{} holds a pipeline, whose components, such as {}, would be loaded in place of the saved ranks. "
+         "Choose another folder.",
+         printable(options_.save), quote(component));
+  }
+}
+
+/// Weights that come with no config may be meant for the one that is there, and the process of one rank may
+/// lack files that another has just saved.
+bool TargetFolder::replaces_all() const {
+  return options_.force && layout_.has_all_ranks() &&
+         (writes("config.json") || writes("params.json") || writes("adapter_config.json"));
+}
+
+/// Whether a file that this save doesn't write is an earlier save's, or would make a library misread it.
 bool TargetFolder::is_stale(const std::string& name, bool holds_a_save) const {
   if (name == model_index || name == diffusers_index || name == partial_index) return true;
-  if (describes_quantization(name)) return true;
+  const bool is_ours = is_marked_as_saved(path_, name);
+  if (is_ours && (replaces_all() || name == "modules.json")) return true;
+  // No engine reads a recipe or a log, which may be the user's only copy.
+  if (describes_quantization(name)) return is_ours || name.ends_with(".json");
   if (!holds_a_save) return false;
   // An adapter that has been put beside a model is not the save's to remove.
   if (name == "adapter_config.json")
     return !is_present(path_ / adapter_file) || is_second_name(path_, adapter_file);
   if (name == "config.json") return convention_.source == Convention::Source::adapter;
-  return name == "modules.json" || name == "model_index.json";
+  return name == "model_index.json";
 }
 
-/// An earlier save's 2_Dense/model.safetensors would be preferred to this one's 2_Dense/pytorch_model.bin.
-void TargetFolder::add_stale_modules(std::vector<std::string>& obsolete) const {
-  for (const std::string& folder : read_embedding_modules(path_).folders) {
-    if (!is_real_folder(path_ / folder)) continue;
-    std::error_code gone;  // another rank's process may be removing the same
-    for (fs::recursive_directory_iterator entry(path_ / folder, gone), end; !gone && entry != end;
-         entry.increment(gone)) {
-      std::string name = entry->path().lexically_relative(path_);
-      if (!is_real_folder(entry->path()) && !writes(name)) obsolete.push_back(std::move(name));
-    }
+void TargetFolder::add_stale_files_in(const std::string& subfolder, bool is_module,
+                                      std::vector<std::string>& obsolete) const {
+  std::set<std::string> stale;
+  if (replaces_all() || is_module) {
+    for (std::string& name : marked_files_in(path_, subfolder)) stale.insert(std::move(name));
   }
+  // Whoever wrote it, it would be preferred to the module's new weights.
+  const std::string preferred = path_in(subfolder, model_file);
+  if (writes(path_in(subfolder, "pytorch_model.bin")) && is_present(path_ / preferred))
+    stale.insert(preferred);
+  std::ranges::copy_if(stale, std::back_inserter(obsolete),
+                       [&](const std::string& name) { return !writes(name); });
+}
+
+bool TargetFolder::holds_input(const Catalog& catalog) const {
+  const std::string within = (path_ / "").string();
+  return std::ranges::any_of(catalog.files, [&](const SourceFile& file) {
+    return fs::weakly_canonical(fs::absolute(file.path)).string().starts_with(within);
+  });
 }
 
 TargetFolder::Changes TargetFolder::changes() const {
@@ -152,6 +198,7 @@ TargetFolder::Changes TargetFolder::changes() const {
   const std::vector<std::string> names = list_folder(path_);
   const bool holds_a_save =
       std::ranges::any_of(names, [](const std::string& name) { return rank_part_in(name).has_value(); });
+  if (std::ranges::binary_search(names, "model_index.json")) refuse_pipeline(names);
   bool holds_other_ranks = false;
   for (const std::string& name : names) {
     if (writes(name)) continue;
@@ -166,15 +213,19 @@ TargetFolder::Changes TargetFolder::changes() const {
       obsolete.push_back(name);
     } else if (is_present(path_ / name)) {  // or another rank's process has just removed it
       refuse_other_weights(name);
-      if (is_read_with_model(name)) changes.leftovers.push_back(name);
+      if (is_read_with_model(name) || describes_quantization(name)) changes.leftovers.push_back(name);
     }
   }
-  if (holds_a_save) add_stale_modules(obsolete);
+  const std::set<std::string> modules = read_embedding_modules(path_).folders;
+  for (const std::string& name : names) {
+    if (is_real_folder(path_ / name)) add_stale_files_in(name, modules.contains(name), obsolete);
+  }
   for (const ModelFile& file : model_files_) {
     if (file.is_at(path_ / file.name)) continue;
     refuse_blocked_path(file.name);
     // Another rank's process may have written it since the first look.
-    if (is_present(path_ / file.name) && !file.is_at(path_ / file.name)) obsolete.push_back(file.name);
+    if (is_present(path_ / file.name) && !file.is_at(path_ / file.name))
+      (gives_way(file) ? changes.not_replaced : obsolete).push_back(file.name);
   }
 
   for (const std::string& name : obsolete) {
@@ -184,10 +235,13 @@ TargetFolder::Changes TargetFolder::changes() const {
          printable((path_ / name).string()));
   }
   if (!obsolete.empty() && !options_.force) {
-    std::ranges::sort(obsolete);
+    // Shards are many and expected, so they come last.
+    std::ranges::sort(obsolete, {}, [](const std::string& name) {
+      return std::pair<bool, std::string_view>(rank_part_in(name).has_value(), name);
+    });
     fail(Failure::usage,
          "{} already holds {}.{} Add --force to replace that output, or choose another folder.",
-         printable(options_.save), printable(join(obsolete, ", ", 3)),
+         printable(options_.save), printable(join(obsolete, ", ", most_obsolete_shown)),
          holds_other_ranks ? " Its other ranks come from another checkpoint, or other options." : "");
   }
   return changes;

@@ -130,6 +130,89 @@ def test_a_stale_file_needs_force_and_a_doubtful_one_stays(fst, model, out):
     assert "quantize_config.json" not in tree(out) and "chat_template.jinja" in tree(out)
 
 
+@pytest.mark.parametrize("in_place", [False, True], ids=["exchanged", "file by file"])
+def test_force_tells_the_users_files_from_an_earlier_saves(fst, model, tmp_path, out, in_place):
+    older = write_adapter(write_model(tmp_path / "older", seed=1))
+    put(
+        older,
+        "README.md",
+        "NOTES.md",
+        "chat_template.jinja",
+        "recipe.yaml",
+        "assets/deep/a.dat",
+        "edited.txt",
+    )
+    put(model, "README.md", "NOTES.md", data=b"new")
+    fst.report(older, "--save", out)
+    fst.report(older, "--save", out / "nested")
+    nested = tree(out / "nested")
+    mine = ["README.md", "edited.txt", "quant_log.csv", "assets/mine.dat", "2_Dense/model.safetensors"]
+    put(out, *mine, data=b"mine")
+    write_modules(out, "2_Dense")
+    (out / "recipe.yaml").rename(out / "recipe.yml")
+    kept = {name: tree(out)[name] for name in [*mine, "modules.json", "recipe.yml"]}
+    kept |= {f"nested/{name}": data for name, data in nested.items()}
+
+    fst.report(model, "--save", tmp_path / "fresh")
+    for _ in range(2):
+        said = remarks(fst.report(model, "--save", out, "--force", cwd=out if in_place else None))
+        assert tree(out) == tree(tmp_path / "fresh") | kept and not (out / "assets" / "deep").exists()
+        assert "README.md" in said["files-not-replaced"] and "modules.json" in said["files-kept"]
+
+
+def test_a_folder_with_its_own_model_card_needs_no_force(fst, model, out):
+    put(model, "README.md")
+    put(out, "README.md", "recipe.yaml", data=b"mine")
+    fst.report(model, "--save", out)
+    assert tree(out)["README.md"] == tree(out)["recipe.yaml"] == b"mine"
+
+
+def test_weights_without_a_config_keep_the_one_that_is_there(fst, model, tmp_path, out):
+    fst.report(model, "--save", out)
+    fst.report(
+        write_safetensors(tmp_path / "bare" / "new.safetensors", weights("a")), "--save", out, "--force"
+    )
+    assert tree(out)["config.json"] == tree(model)["config.json"]
+
+
+@pytest.mark.parametrize("force", [(), ("--force",)], ids=["new", "forced"])
+def test_ranks_are_saved_in_turn_while_the_sources_folder_changes(fst, model, out, force):
+    fst.report(model, "--write-manifest", model / "manifest.json")
+    put(model, "SHA256SUMS")
+    for rank in 0, 1:
+        put(model, "report.json", data=b"x" * rank)
+        options = ("--tp", 2, "--rank", rank, "--write-manifest", out / "manifest.json", *force)
+        said = remarks(fst.report(model, "--save", out, *options))
+        assert_mentions(said["files-left-out"], "manifest.json", "SHA256SUMS")
+    fst.report(model, "--tp", 2, "--check", out / "manifest.json")
+
+
+def test_every_module_arrives(fst, model, out):
+    write_modules(model, "0_Query", "2_Normalize")
+    for name in "0_Query", "2_Normalize":
+        (model / name).mkdir()
+    (model / "0_Query" / "model.safetensors").symlink_to(model / "model.safetensors")
+    fst.report(model, "--save", out)
+    assert tree(out)["0_Query/model.safetensors"] == tree(model)["model.safetensors"]
+    assert (out / "2_Normalize").is_dir()
+
+
+def test_a_pipeline_is_no_place_for_a_save(fst, model, out):
+    write_model(out / "unet", seed=1)
+    write_json(out / "model_index.json", {"unet": ["diffusers", "UNet2DModel"]})
+    before = tree(out)
+    assert "holds a pipeline" in fst.error(2, model, "--save", out, "--force")
+    assert tree(out) == before
+
+
+def test_a_source_within_the_target_does_not_look_changed(fst, out):
+    source = write_model(out / "base") / "model.safetensors"
+    changed = source.stat().st_ctime_ns
+    for _ in range(2):
+        fst.report(source.parent, "--save", out, "--force")
+    assert source.stat().st_ctime_ns == changed
+
+
 def test_nothing_is_written_through_a_link(fst, model, tmp_path, out):
     put(model, "extra/a.txt")
     put(tmp_path, "theirs/a.txt", data=b"theirs")
