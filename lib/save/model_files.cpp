@@ -33,6 +33,16 @@ bool for_each_piece(const ModelFile& file, const Take& take) {
   return true;
 }
 
+/// As cp does it, so that a private file stays private and a script runs. The owner can always replace it.
+void copy_permissions(const std::string& source, const std::string& copy) {
+  namespace fs = std::filesystem;
+  const auto made = static_cast<unsigned>(fs::status(copy).permissions());
+  const auto allowed = static_cast<fs::perms>(made | ((made & 0444U) >> 2U));
+  const fs::perms wanted = fs::status(source).permissions() | fs::perms::owner_read | fs::perms::owner_write;
+  std::error_code has_no_modes;
+  fs::permissions(copy, wanted & allowed, has_no_modes);
+}
+
 /// With no index, vLLM's default loader reads every safetensors file, and passes over what is missing or
 /// fused. An index that names a missing file stops it. Beside saved ranks, every release of fst ignores one.
 std::string guard_index(std::string_view missing_file) {
@@ -106,6 +116,7 @@ void ModelFile::write_to(const File& file) const {
     file.write(offset, piece);
     return true;
   });
+  if (is_optional) copy_permissions(source, file.path());
 }
 
 ModelFiles choose_model_files(const Catalog& catalog, const Layout& layout, const Options& options,

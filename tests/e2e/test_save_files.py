@@ -187,6 +187,15 @@ def test_ranks_are_saved_in_turn_while_the_sources_folder_changes(fst, model, ou
     fst.report(model, "--tp", 2, "--check", out / "manifest.json")
 
 
+def test_a_private_file_stays_private_and_a_script_runs(fst, model, out):
+    modes = {"token.txt": 0o600, "serve.sh": 0o700}
+    for name, mode in modes.items():
+        put(model, name)
+        (model / name).chmod(mode)
+    fst.report(model, "--save", out)
+    assert {name: (out / name).stat().st_mode & 0o777 for name in modes} == modes
+
+
 def test_every_module_arrives(fst, model, out):
     write_modules(model, "0_Query", "2_Normalize")
     for name in "0_Query", "2_Normalize":
