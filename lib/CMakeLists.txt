@@ -20,9 +20,12 @@ fst_layer(load USES devices verify save report)
 fst_layer(api USES load PUBLISHES fst)
 # fst-bench loads through the public API, and measures its ceilings with the lower layers.
 fst_layer(bench USES devices checkpoint report PUBLISHES fst)
+fst_layer(selftest USES bench)
 
 # No fused multiply-add, so that the host and the GPUs round alike.
 target_compile_options(fst_backends PRIVATE -ffp-contract=off -fno-trapping-math -fopenmp-simd $<$<CONFIG:Release>:-O3>)
+# The checks take a second or two as they are, and optimising them would take longer than that saves.
+target_compile_options(fst_selftest PRIVATE -O0)
 target_compile_definitions(fst_api PRIVATE FST_VERSION="${PROJECT_VERSION}")
 include(plan/rules/Embed.cmake)
 

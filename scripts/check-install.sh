@@ -28,14 +28,18 @@ print(f"{zlib.crc32(bytes.fromhex('803f00c0')):08x}")
 PYTHON
 )
 
-check_commands() {  # FOLDER
+check_commands() {  # FOLDER [SELF_TEST_PARTS]
   quietly "$1/fst-load" model.safetensors --dtype bf16 --list
   grep -q "$crc" log || fail "$1/fst-load gave the wrong checksum"
   quietly "$1/fst-load" --info
-  quietly "$1/fst-bench" --help
+  quietly "$1/fst-bench" --self-test --device cpu --size 1MB --parts "${2:-loads}"
+  grep -q '^Result: passed' log || fail "$1/fst-bench did not run its self-test"
+  if compgen -G 'fst-bench-*'; then fail "$1/fst-bench left its files behind"; fi
 }
+every_part=conformance,loads,speed  # takes seconds, so it runs once for each kind of package
 
-# Libraries come from the tree, but for those that match PATTERN. Both GPU plug-ins are there if they were built.
+# Libraries come from the tree, but for those that match PATTERN. Both GPU plug-ins are there if they were built,
+# and so are the sharding rules.
 check_tree() {  # TREE PATTERN
   [[ ! -e $1/lib/libfst.so.0 ]] || fail "$1 would give a program built for 0.1 structs of another size"
   # A user's program loads libfst alone, so it must find its libraries without the commands' help.
@@ -44,6 +48,8 @@ check_tree() {  # TREE PATTERN
   for plugin in "$build"/lib/fst/libfst_{cuda,hip}.so; do
     [[ ! -e $plugin || -e $1/lib/fst/${plugin##*/} ]] || fail "$1 lacks ${plugin##*/}"
   done
+  diff --recursive --brief --exclude guess --exclude '*.cmake' "$checkout/lib/plan/rules" "$1/share/fst/rules" ||
+    fail "$1/share/fst/rules does not hold the sharding rules"
 }
 system='libc|libm|libgcc_s|libstdc\+\+'
 packaged="$system|libcrypto|libfmt|libisal|libsimdjson|libspdlog|liburing"
@@ -77,7 +83,7 @@ step ".tar.gz"
 quietly cpack --config "$build/CPackConfig.cmake" -B "$work/packages"
 mkdir tar
 tar -xf packages/*.tar.gz -C tar --strip-components 1
-check_commands tar/bin
+check_commands tar/bin "$every_part"
 check_tree "$work/tar" "$system"
 check_example "$work/tar"
 for library in libcli11 libfmt libisal libsimdjson libspdlog libssl liburing rapidjson; do
@@ -89,7 +95,7 @@ depends=$(dpkg-deb --field packages/*.deb Depends)
 [[ $depends == *liburing* && ! $depends =~ cuda|nvidia|hip|rocm|mpi ]] || fail "wrong dependencies: $depends"
 quietly apt-get install --simulate "$work"/packages/*.deb
 dpkg-deb --extract packages/*.deb deb
-check_commands deb/usr/bin
+check_commands deb/usr/bin "$every_part"
 check_tree "$work/deb/usr" "$packaged"
 
 # pip builds a copy of the working tree, committed so that it can be cloned too.
@@ -129,5 +135,6 @@ step "a wheel"
 quietly python3 -m pip wheel ./source --wheel-dir wheels --no-build-isolation "${settings[@]}"
 rm -rf source
 pip_install from-wheel --no-index wheels/*.whl
+check_commands from-wheel/bin "$every_part"
 
 step "every way of installing works"

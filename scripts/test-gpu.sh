@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Runs the conformance suite and the end-to-end tests on a GPU. A missing device is a failure, never a skip.
+# Runs the self-test and the end-to-end tests on a GPU. A missing device is a failure, never a skip.
 #
 # Usage: scripts/test-gpu.sh DEVICE [PYTEST_ARGUMENT...]      DEVICE is such as cuda:0 or rocm:0
 #
 # It installs and builds nothing. After scripts/test.sh it needs no settings; otherwise:
-#   FST_BIN   the folder of fst-load, fst-bench and fst-conformance-tests (build/bin)
+#   FST_BIN   the folder of fst-load and fst-bench (build/bin)
 #   PYTHON    an interpreter with tests/requirements.txt (build/venv's, or else python3)
 set -euo pipefail
 
@@ -15,18 +15,16 @@ source "$(dirname "$0")/common.sh"
 export FST_BIN PYTHONPATH=$FST_BIN/../python${PYTHONPATH:+:$PYTHONPATH}
 PYTHON=${PYTHON:-$(PATH=$PWD/build/venv/bin:$PATH command -v python3)}
 
-step "Devices"
-"$FST_BIN/fst-load" --info
-
-# Without the device this exits 77, which only CTest takes for a skip.
-step "Conformance suite on $FST_TEST_DEVICE"
-"$FST_BIN/fst-conformance-tests" || { echo "The conformance suite did not pass on $FST_TEST_DEVICE" >&2; exit 1; }
+step "Self-test on $FST_TEST_DEVICE"
+self_test=("$FST_BIN/fst-bench" --self-test --device "$FST_TEST_DEVICE")
+"${self_test[@]}"
 
 if [[ $FST_TEST_DEVICE == cuda* ]] && command -v compute-sanitizer > /dev/null; then
   for tool in memcheck racecheck; do
-    step "Conformance suite under compute-sanitizer's $tool"
-    # The suite makes an allocation fail on purpose.
-    compute-sanitizer --tool "$tool" --report-api-errors no --error-exitcode 1 "$FST_BIN/fst-conformance-tests"
+    step "Conformance checks under compute-sanitizer's $tool"
+    # One check makes an allocation fail on purpose.
+    compute-sanitizer --tool "$tool" --report-api-errors no --error-exitcode 1 \
+      "${self_test[@]}" --parts conformance --in-process
   done
 else
   step "SKIPPED: compute-sanitizer, which needs a CUDA device and to be on PATH"

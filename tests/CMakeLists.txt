@@ -17,18 +17,16 @@ target_compile_options(fst_catch PUBLIC -O0)
 
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(fst-unit-tests ${unit_sources})
-target_link_libraries(fst-unit-tests PRIVATE fst_catch fst_bench fst_whole)
+target_link_libraries(fst-unit-tests PRIVATE fst_catch fst_selftest fst_whole)
 add_test(NAME unit COMMAND fst-unit-tests "~[uring]")
 add_test(NAME unit-uring COMMAND fst-unit-tests "[uring]")
 set_tests_properties(unit-uring PROPERTIES SKIP_RETURN_CODE 77)
 
-# One suite for every back end. Where the device is missing it exits 77, which CTest reports as a skip.
-file(GLOB conformance_sources CONFIGURE_DEPENDS conformance/*.cpp)
-add_executable(fst-conformance-tests ${conformance_sources})
-target_link_libraries(fst-conformance-tests PRIVATE fst_catch fst fst_devices)
+# One suite for every back end, which the product holds. Where the device is missing it exits 5. Sanitizers
+# give their verdict when a process ends in the ordinary way, which the self-test's child processes don't.
 foreach(device cpu cuda rocm)
-  add_test(NAME conformance-${device} COMMAND fst-conformance-tests)
-  set_tests_properties(conformance-${device} PROPERTIES ENVIRONMENT FST_TEST_DEVICE=${device} SKIP_RETURN_CODE 77)
+  add_test(NAME conformance-${device} COMMAND fst-bench --self-test --parts conformance --in-process --device ${device})
+  set_tests_properties(conformance-${device} PROPERTIES SKIP_RETURN_CODE 5)
 endforeach()
 
 add_subdirectory(simulation)

@@ -1,7 +1,7 @@
 set(bench_folder ${PROJECT_SOURCE_DIR}/lib/bench)
 
 add_executable(fst-bench fst-bench/main.cpp)
-target_link_libraries(fst-bench PRIVATE fst_bench fst_command)
+target_link_libraries(fst-bench PRIVATE fst_selftest fst_command)
 
 set(FST_MPI AUTO CACHE STRING "Build fst-bench's MPI plug-in: AUTO, ON or OFF")
 set(MPI_CXX_SKIP_MPICXX ON)

@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <filesystem>
 
@@ -8,6 +9,7 @@
 #include "bench/formats.hpp"
 #include "bench/gate.hpp"
 #include "checkpoint/file_name.hpp"
+#include "selftest/self_test.hpp"
 #include "sys/fail.hpp"
 #include "sys/file.hpp"
 #include "sys/text.hpp"
@@ -24,6 +26,7 @@ constexpr const char* footer = R"(Examples:
   fst-bench MODEL --json > good.json; fst-bench MODEL --baseline good.json
   fst-bench MODEL --tp 8 --processes --share auto,off
   mpirun -n 8 --bind-to none fst-bench MODEL --tp 1,2,4,8
+  fst-bench --self-test                         check the GPUs, for a bug report
 
 Exit codes:
   0 done   1 a system or device call failed   2 wrong usage   3 bad checkpoint
@@ -36,15 +39,22 @@ struct Export {
   std::string path;
 };
 
+constexpr std::array<std::string_view, 4> only_for_self_test = {"self-test", "parts", "timeout",
+                                                                "in-process"};
+constexpr std::array<std::string_view, 3> also_for_self_test = {"device", "size", "dir"};
+
 struct Request {
   Sweep sweep;
   Gate gate;
   std::string baseline;
-  bool has_tolerance = false;
+  selftest::Settings self_test;
+  std::vector<std::string> given;  ///< the names of the options
   std::array<Export, 4> exports = {{{"export-json", "Write what --json prints", to_json},
                                     {"export-markdown", "Write the tables and the verdict", to_markdown},
                                     {"export-csv", "Write a row a case", to_csv},
                                     {"export-html", "Write one self-contained page with charts", to_html}}};
+
+  [[nodiscard]] bool has(std::string_view option) const { return std::ranges::count(given, option) > 0; }
 };
 
 std::vector<app::Argument> bench_arguments(Request& request) {
@@ -88,12 +98,50 @@ std::vector<app::Argument> bench_arguments(Request& request) {
            request.baseline);
   arguments.push_back({"tolerance", "PERCENT", "Checking",
                        "How much slower than the baseline is fine (default 10)",
-                       [&](const std::string& value) {
-                         request.gate.set_tolerance(value);
-                         request.has_tolerance = true;
-                       }});
+                       [&](const std::string& value) { request.gate.set_tolerance(value); }});
   for (Export& target : request.exports) add_path(target.name, "FILE", "Output", target.help, target.path);
+
+  selftest::Settings& self_test = request.self_test;
+  arguments.push_back({"self-test", "", "Self-test",
+                       "Check every GPU, or --device, and print a report for a bug",
+                       [](const std::string&) {}});
+  arguments.push_back({"parts", "P,...", "Self-test", "conformance, loads, speed (default: all)",
+                       [&](const std::string& value) { self_test.set_parts(value); }});
+  arguments.push_back({"timeout", "SECONDS", "Self-test", "After which a check counts as hung (default 60)",
+                       [&](const std::string& value) { self_test.set_timeout(value); }});
+  arguments.push_back({"in-process", "", "Self-test", "For a debugger: no child processes, and no timeout",
+                       [&](const std::string&) { self_test.in_process = true; }});
+
+  for (app::Argument& argument : arguments) {
+    argument.set = [&request, name = argument.name, set = argument.set](const std::string& value) {
+      request.given.push_back(name);
+      set(value);
+    };
+  }
   return arguments;
+}
+
+/// An option that would be ignored is refused.
+void check_mode(const Request& request, const app::Invocation& invocation) {
+  const bool tests = request.has("self-test");
+  for (const std::string& name : request.given) {
+    if (std::ranges::count(also_for_self_test, name) > 0 ||
+        (std::ranges::count(only_for_self_test, name) > 0) == tests)
+      continue;
+    if (!tests) fail(Failure::usage, "--{} applies to --self-test. Add that, or leave it out.", name);
+    fail(Failure::usage, "--self-test chooses its own loads. Leave --{} out.", name);
+  }
+  if (tests && (!invocation.paths.empty() || invocation.json || request.sweep.sizes.size() > 1))
+    fail(Failure::usage,
+         "--self-test makes its own model and prints text. Give no PATH, no --json, and at most one --size.");
+}
+
+void test_machine(Request& request) {
+  selftest::Settings& settings = request.self_test;
+  settings.device = request.sweep.options.device;
+  settings.folder = request.sweep.folder;
+  if (!request.sweep.sizes.empty()) settings.model_bytes = request.sweep.sizes.front();
+  selftest::run_self_test(settings, app::print, app::check_interrupt);
 }
 
 /// So that a slip in a path does not show only after the measuring.
@@ -117,7 +165,7 @@ void check_writable(const Export& target) {
 Results measure_all(Request& request, const ProcessGroup& group) {
   Results results = list_cases(group, request.sweep);
   group.together(1, [&] {
-    if (request.has_tolerance && request.baseline.empty())
+    if (request.has("tolerance") && request.baseline.empty())
       fail(Failure::usage, "--tolerance applies to a --baseline. Add one, or leave --tolerance out.");
     if (!request.baseline.empty()) request.gate.read_baseline(request.baseline, results);
     for (const Export& target : request.exports) {
@@ -161,6 +209,8 @@ int main(int argc, char** argv) {
   int published = 0;
   // The first process speaks for the job, and its exit code is the job's.
   const auto run = [&](const app::Invocation& invocation) {
+    check_mode(request, invocation);
+    if (request.has("self-test")) return test_machine(request);
     request.sweep.paths = invocation.paths;
     transport = start_job(request.sweep);
     const ProcessGroup group(transport, app::check_interrupt);

@@ -68,14 +68,15 @@ bool lost_its_pages(const Case& one, const Run& run) {
 class Campaign {
  public:
   Campaign(const ProcessGroup& group, Results& results, std::size_t subject, std::vector<std::string> paths,
-           const Options& options, const OnProgress& on_progress)
+           const Sweep& sweep, const OnProgress& on_progress)
       : group_(group),
+        measures_reads_(sweep.measures_reads),
         results_(results),
         subject_(results.subjects[subject]),
         paths_(std::move(paths)),
         on_progress_(on_progress) {
     group_.together(group_.size(), [&] {
-      const Catalog catalog = open_catalog(paths_, options);
+      const Catalog catalog = open_catalog(paths_, sweep.options);
       files_ = catalog.files;
       subject_.label =
           subject_.synthetic.empty() ? printable(catalog.label) : "synthetic " + subject_.synthetic;
@@ -176,7 +177,7 @@ class Campaign {
         Failure::integrity,
         fmt::format("mismatch: in case '{}', rank {} on {} got other checksums from {} than in an "
                     "earlier load. Suspect the disk or the memory; fst-load --verify full names the tensor.",
-                    one.name, rank.rank, rank.host, subject_.label));
+                    one.name, rank.rank, group_.size() > 1 ? rank.host : rank.device, subject_.label));
   }
 
   void run_once(Case& one, unsigned round) {
@@ -210,8 +211,8 @@ class Campaign {
       const auto same = [&](const Ceiling& other) {
         return other.resource == resource && other.processes == one.processes && other.devices == devices;
       };
-      if ((resource == Resource::bus && devices == 0) || std::ranges::any_of(subject_.ceilings, same))
-        continue;
+      const bool wanted = resource == Resource::bus ? devices > 0 : measures_reads_;
+      if (!wanted || std::ranges::any_of(subject_.ceilings, same)) continue;
       on_progress_({fmt::format("{} ceiling", name_of(resource)), 0, subject_.bytes});
       subject_.ceilings.push_back(resource == Resource::bus
                                       ? measure_bus(group_, one.processes, devices_[&one])
@@ -222,6 +223,7 @@ class Campaign {
   }
 
   const ProcessGroup& group_;
+  bool measures_reads_;
   Results& results_;
   Subject& subject_;
   std::vector<std::string> paths_;
@@ -303,7 +305,7 @@ void measure(const ProcessGroup& group, const Sweep& sweep, Results& results, co
                     on_progress);
       });
     }
-    Campaign(group, results, subject, scratch ? std::vector{scratch->path()} : sweep.paths, sweep.options,
+    Campaign(group, results, subject, scratch ? std::vector{scratch->path()} : sweep.paths, sweep,
              on_progress)
         .run();
     scratch.reset();

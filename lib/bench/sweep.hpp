@@ -38,7 +38,8 @@ struct Sweep {
   unsigned runs = 3;
   unsigned warmup = 1;
   bool compare_with_mmap = true;
-  bool forks = false;  ///< a process for each rank
+  bool measures_reads = true;  ///< the ceilings of storage and the page cache, which take seconds
+  bool forks = false;          ///< a process for each rank
 
   /// Sets cache, synthetic, size, runs, warmup, or an option that is_swept. Throws Error (usage).
   void set(std::string_view name, std::string_view value);

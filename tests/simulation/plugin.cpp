@@ -12,6 +12,17 @@ long setting(const char* name, long otherwise = 0) {
   return static_cast<long>(parse_unsigned(environment(name).value_or("")).value_or(otherwise));
 }
 
+std::optional<Conversion> op_setting(const char* name) {
+  static const std::map<std::string, Conversion> ops = {{"copy", Conversion::none},
+                                                        {"cast", Conversion::cast},
+                                                        {"general_cast", Conversion::general_cast},
+                                                        {"to_fnuz", Conversion::to_fnuz},
+                                                        {"dequantize", Conversion::dequantize},
+                                                        {"quantize", Conversion::quantize}};
+  const auto value = environment(name);
+  return value ? std::optional(ops.at(*value)) : std::nullopt;
+}
+
 /// Appends each change at once, since the commands may leave without running any destructor.
 void log_memory(const char* kind, std::int64_t bytes) {
   if (const auto path = environment("FST_SIMULATED_MEMORY_LOG"))
@@ -44,13 +55,18 @@ class SimulatedBackend final : public Backend {
   }
 
   std::shared_ptr<Device> open(int index) override {
-    if (setting("FST_SIMULATED_RESERVED") != 0) fail(Failure::unavailable, "it is reserved");
+    const bool faulty = setting("FST_SIMULATED_FAULTY_DEVICE", index) == index;
+    if (faulty && setting("FST_SIMULATED_RESERVED") != 0) fail(Failure::unavailable, "it is reserved");
     DeviceFaults faults;
     faults.flipped_upload = setting("FST_SIMULATED_FLIPPED_UPLOAD");
     faults.flipped_kernel = setting("FST_SIMULATED_FLIPPED_KERNEL");
     faults.failed_allocation = setting("FST_SIMULATED_FAILED_ALLOCATION");
     faults.free_bytes = setting("FST_SIMULATED_FREE_BYTES", static_cast<long>(faults.free_bytes));
-    return std::make_shared<SimulatedGpu>(describe(index), faults, log_memory, simulated_buses());
+    faults.wrong_op = op_setting("FST_SIMULATED_WRONG_OP");
+    faults.crashing_op = op_setting("FST_SIMULATED_CRASHING_OP");
+    faults.hanging_op = op_setting("FST_SIMULATED_HANGING_OP");
+    return std::make_shared<SimulatedGpu>(describe(index), faulty ? faults : DeviceFaults{}, log_memory,
+                                          simulated_buses());
   }
 };
 

@@ -3,6 +3,8 @@
 // while. The host can't touch its memory: see device_address.hpp.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <cstring>
 #include <deque>
@@ -26,6 +28,11 @@ struct DeviceFaults {
   long failed_upload = 0;
   long failed_allocation = 0;
   std::uint64_t free_bytes = std::uint64_t{16} << 30;
+
+  /// What becomes of every launch that starts with such an op.
+  std::optional<Conversion> wrong_op;
+  std::optional<Conversion> crashing_op;
+  std::optional<Conversion> hanging_op;
 };
 
 /// Is told of every byte that is taken or, as a negative count, given back. The kind is "device" or "pinned".
@@ -43,6 +50,7 @@ class SimulatedGpu final : public Device {
 
   std::shared_ptr<std::byte> allocate(std::uint64_t bytes) override {
     if (++allocations_ == faults_.failed_allocation) throw Error(Failure::system, "simulated: out of memory");
+    if (bytes >= std::uint64_t{1} << 40) throw Error(Failure::system, "simulated: cannot allocate so much");
     // From the heap, so that AddressSanitizer watches its ends, and dirty, as real device memory is.
     constexpr std::align_val_t alignment{256};
     auto* memory = static_cast<std::byte*>(operator new(bytes, alignment));
@@ -102,7 +110,14 @@ class SimulatedGpu final : public Device {
 
     void run(std::span<const Op> ops) override {
       const bool writes = !ops.empty() && ops[0].dst != nullptr && ops[0].conversion != Conversion::zero;
-      const bool flips = writes && ++gpu_.kernels_ == gpu_.faults_.flipped_kernel;
+      const auto is = [&](std::optional<Conversion> op) { return !ops.empty() && ops[0].conversion == op; };
+      const bool flips =
+          writes && (++gpu_.kernels_ == gpu_.faults_.flipped_kernel || is(gpu_.faults_.wrong_op));
+      if (is(gpu_.faults_.crashing_op)) {
+        std::fputs("simulated: memory access fault\n", stderr);
+        std::abort();
+      }
+      while (is(gpu_.faults_.hanging_op)) pause();
       std::vector backwards(ops.rbegin(), ops.rend());
       for (Op& op : backwards) {
         op.src = memory_behind(op.src);

@@ -1,20 +1,21 @@
-#include <zlib.h>
-
+// Copies, queues and checksums.
 #include <algorithm>
 
 #include "backends/host/host_backend.hpp"
-#include "conformance/rig.hpp"
 #include "ops/crc.hpp"
+#include "selftest/conformance.hpp"
+#include "selftest/crc_oracle.hpp"
 
-namespace fst::test {
+namespace fst::selftest {
+namespace {
 
-TEST_CASE("pinned memory may be reused once the queue has finished") {
-  Rig rig(1);
+void check_pinned_reuse(Rig& rig) {
   constexpr std::size_t size = 1 << 20;
   const auto host = map_host_memory(size);
   const auto pinned = rig.device().pin({host.get(), size});
   std::byte* target = rig.put(Bytes(8 * size));
-  CHECK(reinterpret_cast<std::uintptr_t>(target) % 256 == 0);
+  expect_equal("the address of an allocation, modulo 256,", reinterpret_cast<std::uintptr_t>(target) % 256,
+               0);
   Bytes wanted;
   for (unsigned round = 0; round < 8; ++round) {
     std::fill_n(host.get(), size, static_cast<std::byte>(round + 1));
@@ -22,11 +23,10 @@ TEST_CASE("pinned memory may be reused once the queue has finished") {
     rig.queue->upload(target + (round * size), host.get(), size);
     rig.queue->finish();
   }
-  CHECK((rig.get(target, wanted.size()) == wanted));
+  rig.expect_at(target, wanted);
 }
 
-TEST_CASE("uploads and kernels keep their order in a queue") {
-  Rig rig(7);
+void check_queue_order(Rig& rig) {
   constexpr std::uint32_t size = 4 << 20;
   constexpr std::size_t rounds = 6;
   const Bytes wanted = rig.random_bytes(rounds * size);
@@ -39,20 +39,28 @@ TEST_CASE("uploads and kernels keep their order in a queue") {
     rig.queue->upload(staging, host.get() + (round * size), size);
     rig.queue->run(std::vector{Op{.src = staging, .dst = target + (round * size), .rows = 1, .cols = size}});
   }
-  CHECK((rig.get(target, wanted.size()) == wanted));
+  rig.expect_at(target, wanted);
 }
 
-TEST_CASE("an impossible allocation is an error, and the device goes on working") {
-  Rig rig(2);
-  CHECK(contains(message_of(Failure::system, [&] { rig.device().allocate(std::uint64_t{1} << 50); }),
-                 "allocate"));
+void check_impossible_allocation(Rig& rig) {
+  bool refused = false;
+  try {
+    rig.device().allocate(std::uint64_t{1} << 50);
+  } catch (const Error& error) {
+    refused = true;
+    expect(error.failure() == Failure::system &&
+               std::string_view(error.what()).find("allocate") != std::string_view::npos,
+           "the error, with exit code {}, is not that of a failed allocation: {}", error.exit_code(),
+           error.what());
+  }
+  expect(refused, "a petabyte was allocated");
+  rig.context = "afterwards";
   std::byte* target = rig.put(Bytes(4, std::byte{1}));
   rig.queue->run(std::vector{Op{.dst = target, .rows = 1, .cols = 4, .conversion = Conversion::zero}});
-  CHECK((rig.get(target, 4) == Bytes(4)));
+  rig.expect_at(target, Bytes(4));
 }
 
-TEST_CASE("strided copies and zeroing at any alignment touch only their own bytes") {
-  Rig rig(3);
+void check_strided_copies(Rig& rig) {
   const Bytes source = rig.random_bytes(1 << 20);
   const std::byte* device_source = rig.put(source);
   Bytes wanted = rig.random_bytes(12 << 20);
@@ -77,12 +85,11 @@ TEST_CASE("strided copies and zeroing at any alignment touch only their own byte
     ops.push_back(op);
   }
   rig.queue->run(ops);
-  CHECK((rig.get(target, wanted.size()) == wanted));
+  rig.expect_at(target, wanted);
 }
 
-TEST_CASE("transposing copies move whole elements") {
-  Rig rig(4);
-  const DType type = GENERATE(DType::u8, DType::bf16, DType::i32, DType::c64);
+void check_transpose(Rig& rig, DType type) {
+  rig.context = name_of(type);
   const std::size_t size = bits_of(type) / 8;
   constexpr std::uint32_t rows = 37;
   constexpr std::uint32_t cols = 1100;
@@ -94,11 +101,18 @@ TEST_CASE("transposing copies move whole elements") {
   std::byte* target = rig.put(Bytes(source.size()));
   rig.queue->run(std::vector{Op{rig.put(source, 3), target, cols * size, rows * size, rows, cols,
                                 Conversion::none, type, type, true}});
-  CHECK((rig.get(target, wanted.size()) == wanted));
+  rig.expect_at(target, wanted);
 }
 
-TEST_CASE("checksums of any region equal zlib's of the message that it stands in") {
-  Rig rig(5);
+void check_transposes(Rig& rig) {
+  for (const DType type : {DType::u8, DType::bf16, DType::i32, DType::c64}) check_transpose(rig, type);
+}
+
+void expect_crc(std::uint32_t got, std::uint32_t wanted) {
+  expect(got == wanted, "the CRC is {:08x}, not {:08x}", got, wanted);
+}
+
+void check_region_checksums(Rig& rig) {
   const Bytes data = rig.random_bytes(3 << 20);
   const std::byte* device_data = rig.put(data);
   constexpr std::size_t count = 200;
@@ -120,33 +134,49 @@ TEST_CASE("checksums of any region equal zlib's of the message that it stands in
     Bytes message(((rows - 1) * region.message_pitch) + width + region.bytes_after);
     for (std::size_t r = 0; r < rows; ++r)
       std::copy_n(&data[start + (r * region.pitch)], width, message.data() + (r * region.message_pitch));
-    wanted.emplace_back(message.size(),
-                        crc32_z(0, reinterpret_cast<const Bytef*>(message.data()), message.size()));
+    CrcOracle crc;
+    crc.add(message);
+    wanted.emplace_back(message.size(), crc.value());
     regions.push_back(region);
   }
   rig.queue->checksum(regions);
   const auto got = rig.get(sums, count);
   for (std::size_t i = 0; i < count; ++i) {
-    INFO("region " << i);
-    CHECK(crc_finish(got[i], wanted[i].first) == wanted[i].second);
+    const Region& region = regions[i];
+    rig.context = fmt::format("region {}, {} rows of {} bytes, {} apart, from byte {}", i, region.rows,
+                              region.row_bytes, region.pitch, region.data - device_data);
+    expect_crc(crc_finish(got[i], wanted[i].first), wanted[i].second);
   }
 }
 
-TEST_CASE("terms of a message longer than 4 GiB add up to zlib's CRC") {
-  Rig rig(6);
+void check_long_message(Rig& rig) {
   const Bytes data = rig.random_bytes(5000);
-  const auto crc = crc32_z(0, reinterpret_cast<const Bytef*>(data.data()), data.size());
-  const Bytes zeros(1 << 20);
-  auto gap_crc = crc32_z(0, reinterpret_cast<const Bytef*>(zeros.data()), zeros.size());
-  z_off_t gap = 1 << 20;
-  for (; gap < (z_off_t{1} << 33); gap *= 2) gap_crc = crc32_combine(gap_crc, gap_crc, gap);
+  constexpr std::uint64_t gap = std::uint64_t{1} << 33;
+  CrcOracle crc;
+  crc.add(data);
+  crc.add_zeros(gap);
+  crc.add(data);
   std::uint32_t* sum = rig.put(std::vector<std::uint32_t>(1));
   const std::byte* device_data = rig.put(data);
   rig.queue->checksum(
-      std::vector{Region{.data = device_data, .row_bytes = 5000, .bytes_after = gap + 5000ULL, .sum = sum},
+      std::vector{Region{.data = device_data, .row_bytes = 5000, .bytes_after = gap + 5000, .sum = sum},
                   Region{.data = device_data, .row_bytes = 5000, .sum = sum}});
-  CHECK(crc_finish(rig.get(sum, 1)[0], gap + 10'000) ==
-        crc32_combine(crc32_combine(crc, gap_crc, gap), crc, 5000));
+  expect_crc(crc_finish(rig.get(sum, 1)[0], gap + 10'000), crc.value());
 }
 
-}  // namespace fst::test
+}  // namespace
+
+std::vector<ConformanceCheck> copy_checks() {
+  return {
+      {"pinned memory may be reused once the queue has finished", 1, check_pinned_reuse},
+      {"uploads and kernels keep their order in a queue", 7, check_queue_order},
+      {"an impossible allocation is an error, and the device goes on working", 2,
+       check_impossible_allocation},
+      {"strided copies and zeroing at any alignment touch only their own bytes", 3, check_strided_copies},
+      {"transposing copies move whole elements", 4, check_transposes},
+      {"checksums of any region equal the CRC of the message that holds it", 5, check_region_checksums},
+      {"terms of a message longer than 4 GiB add up to its CRC", 6, check_long_message},
+  };
+}
+
+}  // namespace fst::selftest

@@ -1,9 +1,7 @@
 // What a back end needs for the caller's memory: casts between any numbers, and knowing its own addresses.
-#include <cstring>
+#include "selftest/conformance.hpp"
 
-#include "conformance/rig.hpp"
-
-namespace fst::test {
+namespace fst::selftest {
 namespace {
 
 /// Casts random values, plainly and transposed, and compares with what C++ makes of them.
@@ -18,6 +16,7 @@ void check_general_cast(Rig& rig, DType from, DType to) {
     value = static_cast<From>(wide >> rig.below(64));
   }
   for (const bool transposed : {false, true}) {
+    rig.context = fmt::format("{} to {}{}", name_of(from), name_of(to), transposed ? ", transposed" : "");
     To* result = rig.put(std::vector<To>(values.size()));
     rig.queue->run(std::vector{Op{reinterpret_cast<const std::byte*>(rig.put(values, 1)),
                                   reinterpret_cast<std::byte*>(result), cols * sizeof(From),
@@ -29,15 +28,11 @@ void check_general_cast(Rig& rig, DType from, DType to) {
       expected[transposed ? (i % cols * rows) + (i / cols) : i] =
           to == DType::boolean ? static_cast<To>(values[i] != 0) : static_cast<To>(values[i]);
     }
-    INFO(name_of(from) << " to " << name_of(to));
-    CHECK((rig.get(result, values.size()) == expected));
+    rig.expect_at(result, expected);
   }
 }
 
-}  // namespace
-
-TEST_CASE("a general cast gives what C++ gives") {
-  Rig rig(31);
+void check_general_casts(Rig& rig) {
   check_general_cast<std::int64_t, std::int32_t>(rig, DType::i64, DType::i32);
   check_general_cast<std::int8_t, std::int64_t>(rig, DType::i8, DType::i64);
   check_general_cast<std::uint8_t, std::int16_t>(rig, DType::u8, DType::i16);
@@ -48,15 +43,27 @@ TEST_CASE("a general cast gives what C++ gives") {
   check_general_cast<float, double>(rig, DType::f32, DType::f64);
 }
 
-TEST_CASE("a device tells its own memory from any other") {
-  Rig rig(32);
+void check_own_memory(Rig& rig) {
   std::byte* own = rig.put(Bytes(1000));
   Bytes on_host(10);
-  CHECK(rig.device().find_foreign(std::vector{own, own + 999}) == std::nullopt);
-  CHECK(rig.device().find_foreign(std::vector{own, reinterpret_cast<std::byte*>(4096)}) == 1);
-  CHECK(rig.device().find_foreign(std::vector{on_host.data()}).has_value() == !rig.device().is_host());
+  expect(!rig.device().find_foreign(std::vector{own, own + 999}), "its own memory was called foreign");
+  expect(rig.device().find_foreign(std::vector{own, reinterpret_cast<std::byte*>(4096)}) == 1,
+         "an address that nothing maps was not found foreign");
+  const bool host_is_foreign = rig.device().find_foreign(std::vector{on_host.data()}).has_value();
+  expect(host_is_foreign != rig.device().is_host(), "host memory was called {}",
+         host_is_foreign ? "foreign" : "its own");
   for (const Fence has_passed = rig.device().mark(nullptr); !has_passed();) continue;
-  CHECK(rig.get(own, 1000) == Bytes(1000));  // asking left no error behind
+  rig.context = "after the questions, which must leave no error behind";
+  rig.expect_at(own, Bytes(1000));
 }
 
-}  // namespace fst::test
+}  // namespace
+
+std::vector<ConformanceCheck> caller_memory_checks() {
+  return {
+      {"a general cast gives what C++ gives", 31, check_general_casts},
+      {"a device tells its own memory from any other", 32, check_own_memory},
+  };
+}
+
+}  // namespace fst::selftest

@@ -1,5 +1,5 @@
 // Number formats from their definitions, by search rather than by bit tricks: nothing shared with the
-// product.
+// back ends.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,7 @@
 
 #include "fst/dtype.hpp"
 
-namespace fst::test {
+namespace fst::selftest {
 
 inline double value_of(DType type, std::uint64_t code) {
   if (type == DType::f64) return std::bit_cast<double>(code);
@@ -61,4 +61,4 @@ inline bool same_value(double a, double b) {
   return std::isnan(a) ? std::isnan(b) : a == b && std::signbit(a) == std::signbit(b);
 }
 
-}  // namespace fst::test
+}  // namespace fst::selftest

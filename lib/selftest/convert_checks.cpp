@@ -1,10 +1,11 @@
+// Casts, FP8 and quantisation.
 #include <cstring>
 #include <functional>
 
-#include "conformance/number_oracle.hpp"
-#include "conformance/rig.hpp"
+#include "selftest/conformance.hpp"
+#include "selftest/number_oracle.hpp"
 
-namespace fst::test {
+namespace fst::selftest {
 namespace {
 
 std::size_t size_of(DType type) { return bits_of(type) / 8; }
@@ -43,12 +44,10 @@ Tally check_op(Rig& rig, Op op, const Bytes& source,
     const std::size_t r = op.transposed ? i % op.rows : i / op.cols;
     const std::size_t c = op.transposed ? i / op.rows : i % op.cols;
     const double right = wanted(op.first_row + r, op.first_col + c);
-    if (!same_value(element(op.to, got, i), right)) {
-      FAIL(name_of(op.from) << " to " << name_of(op.to) << " at " << r << ", " << c << ": "
-                            << element(op.to, got, i) << ", not " << right);
-    }
+    const double result = element(op.to, got, i);
+    if (!same_value(result, right))
+      fail(Failure::integrity, "the value at row {}, column {} is {}, not {}", r, c, result, right);
   }
-  SUCCEED();
   return rig.get(op.tally, 1)[0];
 }
 
@@ -56,12 +55,12 @@ Op whole_matrix(Conversion conversion, DType from, DType to) {
   return {.rows = side, .cols = side, .conversion = conversion, .from = from, .to = to};
 }
 
-}  // namespace
+std::string describe_blocks(const ScaleGrid& grid) {
+  return fmt::format("blocks of {} by {}", grid.block_rows, grid.block_cols);
+}
 
-TEST_CASE("casts round to nearest even, and count what overflows") {
-  Rig rig(10);
-  const DType from = GENERATE(DType::f64, DType::f32, DType::f16, DType::bf16);
-  const DType to = GENERATE(DType::f32, DType::f16, DType::bf16);
+void check_cast(Rig& rig, DType from, DType to) {
+  rig.context = fmt::format("{} to {}", name_of(from), name_of(to));
   const Bytes source = every_code(rig, from);
   Op op = whole_matrix(Conversion::cast, from, to);
   op.transposed = from == to;
@@ -72,34 +71,37 @@ TEST_CASE("casts round to nearest even, and count what overflows") {
     overflows += std::isfinite(value) && std::isinf(rounded) ? 1 : 0;
     return rounded;
   });
-  CHECK(tally.overflows == overflows);
+  expect_equal("the count of overflows", tally.overflows, overflows);
 }
 
-TEST_CASE("FNUZ codes are half the E4M3 values, and scales double") {
-  Rig rig(11);
+void check_casts(Rig& rig) {
+  for (const DType from : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
+    for (const DType to : {DType::f32, DType::f16, DType::bf16}) check_cast(rig, from, to);
+  }
+}
+
+void check_fnuz(Rig& rig) {
+  rig.context = "F8_E4M3 to F8_E4M3FNUZ";
   const Bytes weights = every_code(rig, DType::f8_e4m3);
   check_op(rig, whole_matrix(Conversion::to_fnuz, DType::f8_e4m3, DType::f8_e4m3fnuz), weights,
            [&](std::size_t r, std::size_t c) {
              return (element(DType::f8_e4m3, weights, (r * side) + c) / 2) + 0.0;
            });
-  const DType type = GENERATE(DType::f32, DType::bf16, DType::f16, DType::f8_e8m0);
-  const Bytes scales = every_code(rig, type);
-  check_op(rig, whole_matrix(Conversion::double_scale, type, type), scales,
-           [&](std::size_t r, std::size_t c) {
-             const float doubled = 2 * static_cast<float>(element(type, scales, (r * side) + c));
-             if (type == DType::f8_e8m0) return std::isinf(doubled) ? double{NAN} : double{doubled};
-             return rounded_to(type, doubled);
-           });
+  for (const DType type : {DType::f32, DType::bf16, DType::f16, DType::f8_e8m0}) {
+    rig.context = fmt::format("{} scales", name_of(type));
+    const Bytes scales = every_code(rig, type);
+    check_op(rig, whole_matrix(Conversion::double_scale, type, type), scales,
+             [&](std::size_t r, std::size_t c) {
+               const float doubled = 2 * static_cast<float>(element(type, scales, (r * side) + c));
+               if (type == DType::f8_e8m0) return std::isinf(doubled) ? double{NAN} : double{doubled};
+               return rounded_to(type, doubled);
+             });
+  }
 }
 
-TEST_CASE("dequantising finds each element's scale, in partial blocks and stacked matrices") {
-  Rig rig(12);
-  const DType from =
-      GENERATE(DType::f8_e4m3, DType::f8_e4m3fnuz, DType::f8_e5m2, DType::f8_e5m2fnuz, DType::i8);
-  const auto [to, scale_type, grid] =
-      GENERATE(std::tuple(DType::bf16, DType::f32, ScaleGrid{64, 48, 100}),
-               std::tuple(DType::f16, DType::bf16, ScaleGrid{side, 1, side}),
-               std::tuple(DType::f32, DType::f8_e8m0, ScaleGrid{side, side, 1}));
+void check_dequantize(Rig& rig, DType from, DType to, DType scale_type, const ScaleGrid& grid) {
+  rig.context = fmt::format("{} to {}, {} scales for {}", name_of(from), name_of(to), name_of(scale_type),
+                            describe_blocks(grid));
   const Bytes source = every_code(rig, from);
   const Bytes scales = rig.random_bytes(side * size_of(scale_type));
   const Op op{.rows = 200,
@@ -120,14 +122,21 @@ TEST_CASE("dequantising finds each element's scale, in partial blocks and stacke
   });
 }
 
-TEST_CASE("quantising divides by the whole row's, column's or tensor's scale, clamps and rounds") {
-  Rig rig(13);
-  const auto [type, largest] = GENERATE(std::pair(DType::f8_e4m3, 448.0F),
-                                        std::pair(DType::f8_e4m3fnuz, 240.0F), std::pair(DType::i8, 127.0F));
-  const DType to = type;
-  const float limit = largest;
-  const ScaleGrid grid =
-      GENERATE(ScaleGrid{side, 1, side}, ScaleGrid{side, side, 1}, ScaleGrid{side, side, side});
+void check_dequantizing(Rig& rig) {
+  for (const DType from :
+       {DType::f8_e4m3, DType::f8_e4m3fnuz, DType::f8_e5m2, DType::f8_e5m2fnuz, DType::i8}) {
+    check_dequantize(rig, from, DType::bf16, DType::f32, {64, 48, 100});
+    check_dequantize(rig, from, DType::f16, DType::bf16, {side, 1, side});
+    check_dequantize(rig, from, DType::f32, DType::f8_e8m0, {side, side, 1});
+  }
+}
+
+void expect_near(const char* what, double got, double wanted) {
+  expect(std::abs((got / wanted) - 1) < 1e-3, "{} is {}, not {}", what, got, wanted);
+}
+
+void check_quantize(Rig& rig, DType to, float limit, const ScaleGrid& grid) {
+  rig.context = fmt::format("F32 to {} in {}", name_of(to), describe_blocks(grid));
   std::vector<float> values(std::size_t{side} * side);
   for (float& value : values)
     value = std::ldexp(static_cast<float>(rig.below(2001)) - 1000, -static_cast<int>(rig.below(12)));
@@ -178,9 +187,10 @@ TEST_CASE("quantising divides by the whole row's, column's or tensor's scale, cl
     if (std::isfinite(value)) error += std::pow((rounded * scale) - value, 2), norm += std::pow(value, 2);
     return rounded;
   });
-  CHECK(std::abs((tally.squared_error / error) - 1) < 1e-3);
-  CHECK(std::abs((tally.squared_norm / norm) - 1) < 1e-3);
+  expect_near("the squared error", tally.squared_error, error);
+  expect_near("the squared norm", tally.squared_norm, norm);
 
+  rig.context = "the scales of " + rig.context;
   op = {.rows = side / grid.block_rows,
         .cols = side / grid.block_cols,
         .conversion = Conversion::make_scale,
@@ -192,10 +202,17 @@ TEST_CASE("quantising divides by the whole row's, column's or tensor's scale, cl
   check_op(rig, op, source, [&](std::size_t r, std::size_t c) { return scales[r + c]; });
 }
 
-TEST_CASE("NaNs and infinities are counted apart") {
-  Rig rig(14);
-  const DType type = GENERATE(DType::f64, DType::f32, DType::f16, DType::bf16, DType::f8_e4m3, DType::f8_e5m2,
-                              DType::f8_e4m3fnuz, DType::f8_e5m2fnuz, DType::f8_e8m0);
+void check_quantizing(Rig& rig) {
+  for (const ScaleGrid& grid :
+       {ScaleGrid{side, 1, side}, ScaleGrid{side, side, 1}, ScaleGrid{side, side, side}}) {
+    check_quantize(rig, DType::f8_e4m3, 448, grid);
+    check_quantize(rig, DType::f8_e4m3fnuz, 240, grid);
+    check_quantize(rig, DType::i8, 127, grid);
+  }
+}
+
+void check_nonfinite_count(Rig& rig, DType type) {
+  rig.context = name_of(type);
   const Bytes source = every_code(rig, type);
   Tally wanted{};
   for (std::size_t i = 0; i < std::size_t{side} * side; ++i) {
@@ -210,8 +227,26 @@ TEST_CASE("NaNs and infinities are counted apart") {
                                 .from = type,
                                 .tally = tally}});
   const Tally got = rig.get(tally, 1)[0];
-  CHECK(got.nans == wanted.nans);
-  CHECK(got.infinities == wanted.infinities);
+  expect_equal("the count of NaNs", got.nans, wanted.nans);
+  expect_equal("the count of infinities", got.infinities, wanted.infinities);
 }
 
-}  // namespace fst::test
+void check_nonfinite_counts(Rig& rig) {
+  for (const DType type : {DType::f64, DType::f32, DType::f16, DType::bf16, DType::f8_e4m3, DType::f8_e5m2,
+                           DType::f8_e4m3fnuz, DType::f8_e5m2fnuz, DType::f8_e8m0})
+    check_nonfinite_count(rig, type);
+}
+
+}  // namespace
+
+std::vector<ConformanceCheck> convert_checks() {
+  return {
+      {"casts round to nearest even, and count what overflows", 10, check_casts},
+      {"FNUZ codes are half the E4M3 values, and scales double", 11, check_fnuz},
+      {"dequantising finds each scale, in partial blocks and stacked matrices", 12, check_dequantizing},
+      {"quantising scales by row, column or tensor, clamps and rounds", 13, check_quantizing},
+      {"NaNs and infinities are counted apart", 14, check_nonfinite_counts},
+  };
+}
+
+}  // namespace fst::selftest
