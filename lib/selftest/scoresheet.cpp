@@ -7,6 +7,19 @@
 #include "sys/text.hpp"
 
 namespace fst::selftest {
+namespace {
+
+/// A failed load lists many tensors, and the first tells enough.
+std::string abridged(std::string_view text) {
+  constexpr std::ptrdiff_t kept_at_each_end = 3;
+  const std::vector<std::string_view> all = split(text, '\n');
+  std::vector<std::string> lines(all.begin(), all.end());
+  if (std::ssize(lines) > (2 * kept_at_each_end) + 1)
+    lines.insert(lines.erase(lines.begin() + kept_at_each_end, lines.end() - kept_at_each_end), "...");
+  return join(lines, "\n");
+}
+
+}  // namespace
 
 void Scoresheet::write(std::string_view lead, std::string_view text) const {
   print_(wrap(lead, without_identity(text, identity_)));
@@ -46,7 +59,7 @@ void Scoresheet::record(const Check& check, const std::vector<DeviceOutcome>& ou
     for (const DeviceOutcome& other : outcomes) {
       if (other.outcome.text == text && !other.device.empty()) devices.push_back(other.device);
     }
-    write(std::string(12, ' '), devices.empty() ? text : fmt::format("{}: {}", join(devices), text));
+    write(std::string(12, ' '), (devices.empty() ? "" : join(devices) + ": ") + abridged(text));
   }
 }
 

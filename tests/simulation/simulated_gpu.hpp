@@ -5,6 +5,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <deque>
@@ -29,7 +30,7 @@ struct DeviceFaults {
   long failed_allocation = 0;
   std::uint64_t free_bytes = std::uint64_t{16} << 30;
 
-  /// What becomes of every launch that starts with such an op.
+  /// What becomes of every op of one kind.
   std::optional<Conversion> wrong_op;
   std::optional<Conversion> crashing_op;
   std::optional<Conversion> hanging_op;
@@ -110,14 +111,15 @@ class SimulatedGpu final : public Device {
 
     void run(std::span<const Op> ops) override {
       const bool writes = !ops.empty() && ops[0].dst != nullptr && ops[0].conversion != Conversion::zero;
-      const auto is = [&](std::optional<Conversion> op) { return !ops.empty() && ops[0].conversion == op; };
-      const bool flips =
-          writes && (++gpu_.kernels_ == gpu_.faults_.flipped_kernel || is(gpu_.faults_.wrong_op));
-      if (is(gpu_.faults_.crashing_op)) {
+      const bool flips = writes && ++gpu_.kernels_ == gpu_.faults_.flipped_kernel;
+      const auto holds = [&](std::optional<Conversion> kind) {
+        return kind && std::ranges::count(ops, *kind, &Op::conversion) > 0;
+      };
+      if (holds(gpu_.faults_.crashing_op)) {
         std::fputs("simulated: memory access fault\n", stderr);
         std::abort();
       }
-      while (is(gpu_.faults_.hanging_op)) pause();
+      while (holds(gpu_.faults_.hanging_op)) pause();
       std::vector backwards(ops.rbegin(), ops.rend());
       for (Op& op : backwards) {
         op.src = memory_behind(op.src);
@@ -128,6 +130,9 @@ class SimulatedGpu final : public Device {
       enqueue([this, flips, backwards] {
         host_->run(backwards);
         if (flips) backwards.back().dst[0] ^= std::byte{1};
+        for (const Op& op : backwards) {
+          if (op.conversion == gpu_.faults_.wrong_op) op.dst[0] ^= std::byte{1};
+        }
       });
     }
 
