@@ -85,8 +85,9 @@ Layout lay_out_or_follow_manifest(const LoadPlan& plan, Planner planner) {
     return lay_out(plan, planner);
   } catch (const Error& refusal) {
     const bool only_checks = !options.check.empty() && options.save.empty() && options.write_manifest.empty();
-    if (refusal.failure() != Failure::usage || !only_checks || !is_manifest_of_release_0_1(options.check))
-      throw;
+    // Today's rules read more of the config, and may find fault with it.
+    const bool by_rules = refusal.failure() == Failure::usage || refusal.failure() == Failure::checkpoint;
+    if (!by_rules || !only_checks || !is_manifest_of_release_0_1(options.check)) throw;
     Layout layout = lay_out(plan, Planner::release_0_1);
     layout.diagnostics.warn(
         "load-of-0.1",

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "plan/passes.hpp"
+#include "plan/scales.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
 #include "sys/text.hpp"
@@ -22,7 +23,9 @@ std::string_view block_around(std::string_view layer) {
   return parent_of(layer).empty() ? layer : parent_of(layer);
 }
 
-bool ends_in_number(std::string_view name) { return parse_unsigned(name.substr(name.rfind('.') + 1)).has_value(); }
+bool ends_in_number(std::string_view name) {
+  return parse_unsigned(name.substr(name.rfind('.') + 1)).has_value();
+}
 
 bool is_shared_out(const ConvertedTensor& tensor) {
   return tensor.slicing != nullptr || tensor.expert_ranks != nullptr;
@@ -41,19 +44,54 @@ bool is_unaccounted(const ConvertedTensor& tensor) {
   return !ruled && !is_shared_out(tensor) && element_count(tensor.shape) > 1;
 }
 
-/// Scales that stay whole beside a weight that is cut must hold for all of it, or for each of its segments.
-void check_companion(const ConvertedTensor& tensor) {
-  const Axes axes = axes_of(tensor);
-  if (axes.in != no_axis || axes.out != no_axis || tensor.role == Role::shape) return;
-  if (tensor.rule->experts == Experts::stacked || element_count(tensor.shape) <= tensor.rule->segments.size())
-    return;
-  refuse_to_split(tensor, "it has several values, which follow its weight in no way that the rules know");
+/// Whether a matrix of scales has its outputs and inputs where its weight has them. Formats also transpose
+/// it, flatten it into one column, or give it a dimension for each side of a block.
+bool lies_like_weight(const ConvertedTensor& scales, Axes axes, const ModelConfig& config) {
+  const Layer& layer = *scales.layer;
+  const auto last = static_cast<std::size_t>(std::max(axes.in, axes.out));
+  if (layer.weight->shape.size() <= last) return true;
+  if (element_count(scales.shape.subspan(last + 1)) > 1) return false;
+  const std::uint64_t outputs = layer.weight->shape[axes.out];
+  const std::uint64_t across = scales.shape[axes.out];
+  if (layer.has(Role::qweight)) return across >= outputs;
+  // Some formats pack two outputs into a byte.
+  if (across > (is_unpacked(layer.weight->dtype) ? 1 : 2) * outputs) return false;
+  return across > 1 || outputs == 1 || scales.shape[axes.in] != outputs ||
+         format_block(layer, config.block()).has_value();
 }
 
-/// What a name means in one model it need not mean in another. Where the family is unknown, the layers of a
-/// module must fit together as those of an attention, an MLP or a router do.
+/// Scales that stay whole beside a weight that is cut must hold for all of it, or for each of its segments.
+bool follows_weight(const ConvertedTensor& tensor, const ModelConfig& config) {
+  const Axes axes = axes_of(tensor);
+  const SourceTensor* weight = tensor.layer->weight;
+  const std::uint64_t values = element_count(tensor.shape);
+  if (values <= 1 || tensor.role == Role::shape) return true;
+  if (axes.in != no_axis && axes.out != no_axis) {
+    const bool stored_scales = tensor.role == Role::scale && tensor.conversion != Conversion::make_scale;
+    return !stored_scales || weight == nullptr || tensor.rule != tensor.layer->rule ||
+           lies_like_weight(tensor, axes, config);
+  }
+  if (axes.in != no_axis || axes.out != no_axis) return true;
+  if (tensor.rule->experts != Experts::stacked) return values <= tensor.rule->segments.size();
+  // An expert's gate and up may each have a scale, also where their rows alternate.
+  return weight == nullptr || weight->shape.empty() ||
+         values <= weight->shape[0] * std::max<std::size_t>(tensor.rule->segments.size(), 2);
+}
+
+/// A weight of I8 with exponents for scales holds two values of FP4 in each element.
+bool shows_inner_size(const ConvertedTensor& weight) {
+  const SourceTensor* scale = weight.layer->scale;
+  const bool holds_fp4 = weight.dtype == DType::i8 && scale != nullptr && scale->dtype == DType::f8_e8m0;
+  return weight.axis != no_axis && is_unpacked(weight.dtype) && !holds_fp4;
+}
+
+/// What a common name means in one checkpoint it need not mean in another, even of a known family: MLX stacks
+/// all experts under one gate_proj. So the layers of a module must fit together as those of an attention, an
+/// MLP or a router do.
 class Plausibility {
  public:
+  explicit Plausibility(bool knows_family) : knows_family_(knows_family) {}
+
   void check(const ConvertedTensor& tensor) {
     const Rule& rule = *tensor.rule;
     if (rule.origin != Origin::common || rule.split == Split::unknown || !is_weight(tensor.role)) return;
@@ -66,12 +104,12 @@ class Plausibility {
     const std::string_view module = parent_of(tensor.layer->name);
     Module& seen = modules_.try_emplace(module, Module{&tensor}).first->second;
     const bool is_a_whole_layer = module.empty() || ends_in_number(module);
-    if (!is_a_whole_layer && seen.first->rule->segments[0].unit != rule.segments[0].unit &&
+    if (!knows_family_ && !is_a_whole_layer && seen.first->rule->segments[0].unit != rule.segments[0].unit &&
         !(counts_heads(*seen.first->rule) && counts_heads(rule))) {
       refuse_to_split(tensor, fmt::format("it lies beside {}, where its name may mean something else",
                                           quote(seen.first->name)));
     }
-    if (!cuts(&rule) || counts_heads(rule) || !is_unpacked(tensor.dtype) || tensor.axis == no_axis) return;
+    if (!cuts(&rule) || counts_heads(rule) || !shows_inner_size(tensor)) return;
     if (seen.inner == nullptr) seen.inner = &tensor;
     if (seen.inner->shape[seen.inner->axis] == tensor.shape[tensor.axis]) return;
     refuse_to_split(tensor, fmt::format("its inner size is not that of {} {}, so one of them may be fused",
@@ -86,6 +124,7 @@ class Plausibility {
 
   static bool counts_heads(const Rule& rule) { return !rule.segments[0].count.text.empty(); }
 
+  bool knows_family_;
   std::unordered_map<std::string_view, Module> modules_;
 };
 
@@ -118,14 +157,17 @@ class Blocks {
       if (!is_shared_out(tensor)) continue;
       const std::string_view layer = tensor.layer->name;
       const std::string_view name = tensor.rule->split == Split::vocabulary ? layer : block_around(layer);
-      if (latest == nullptr || name != latest_name) latest = &split_.try_emplace(name, SplitBlock{&tensor}).first->second;
+      if (latest == nullptr || name != latest_name)
+        latest = &split_.try_emplace(name, SplitBlock{&tensor}).first->second;
       latest_name = name;
       latest->by_user |= is_users(tensor.rule);
     }
   }
 
   void check(const ConvertedTensor& tensor) {
-    if (cuts(tensor.rule) && tensor.expert_ranks == nullptr) check_companion(tensor);
+    const bool is_cut = cuts(tensor.rule) && !(state_.options.ep && tensor.rule->experts != Experts::none);
+    if (is_cut && !follows_weight(tensor, state_.config))
+      refuse_to_split(tensor, "it has several values, which follow its weight in no way that the rules know");
     if (!is_unaccounted(tensor)) return;
     if (const auto block = split_block_of(tensor.name); block != split_.end()) {
       // Rules written for release 0.1 leave norms unnamed, and a layer without modules shows no blocks.
@@ -143,12 +185,14 @@ class Blocks {
   }
 
   void warn() const {
-    left_whole_.warn(state_.layout.diagnostics, "member-replicated",
-                     "Your rules split a block and say nothing of {}, which every rank gets whole. If that is "
-                     "right, give each a rule with \"split\": \"replicate\".");
-    replicated_.warn(state_.layout.diagnostics, "block-replicated",
-                     "No rule splits the matrices of {}, so every rank gets all of them. Don't add up what the "
-                     "ranks compute from those. --rules can split them.");
+    left_whole_.warn(
+        state_.layout.diagnostics, "member-replicated",
+        "Your rules split a block and say nothing of {}, which every rank gets whole. If that is "
+        "right, give each a rule with \"split\": \"replicate\".");
+    replicated_.warn(
+        state_.layout.diagnostics, "block-replicated",
+        "No rule splits the matrices of {}, so every rank gets all of them. Don't add up what the "
+        "ranks compute from those. --rules can split them.");
   }
 
  private:
@@ -203,10 +247,10 @@ void check_quantization_format(const LayoutState& state) {
 
 void account_for_blocks(const LayoutState& state) {
   Blocks blocks(state);
-  Plausibility plausibility;
+  Plausibility plausibility(state.rules.knows_family);
   for (const ConvertedTensor& tensor : state.tensors) {
     blocks.check(tensor);
-    if (!state.rules.knows_family && tensor.rule != nullptr) plausibility.check(tensor);
+    if (tensor.rule != nullptr) plausibility.check(tensor);
   }
   blocks.warn();
 }

@@ -31,7 +31,7 @@ std::vector<Document> documents_in(std::string_view folder) {
   std::vector<Document> documents;
   for (const auto& [path, text] : builtin_files) {
     const std::size_t start = path.rfind('/') + 1;
-    if (path.substr(0, start) == folder || path == "sizes.json")
+    if (path.substr(0, start) == folder)
       documents.push_back({path.substr(start), parse_json(text, path, Failure::usage)});
   }
   // A file for a few types has their particulars, which come before what they share with many.

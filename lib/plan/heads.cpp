@@ -55,7 +55,7 @@ std::string_view stack_of(const ConvertedTensor& tensor) {
 }  // namespace
 
 Sizes HeadCounter::sizes_for(const ConvertedTensor& tensor) const {
-  return {state_.rules.sizes, state_.config, parse_unsigned(first_number_in(tensor.name))};
+  return {state_.rules.sizes, state_.config, tensor.name};
 }
 
 std::vector<CountedSegment> HeadCounter::count(const ConvertedTensor& tensor) {
@@ -171,11 +171,13 @@ void HeadCounter::check_config_describes(const ConvertedTensor& tensor) {
         // An indexer picks tokens for all heads, and may have no tensors to show it.
         {"index_", ""},
         {"indexer", ""}}) {
-    const std::string_view key = state_.config.rival_key(word, *size == 0 ? std::nullopt : sizes.of(size));
-    if (key.empty()) continue;
-    refuse_to_split(
-        tensor,
-        fmt::format("the config also has {}, and no rule says what that means for this layer", quote(key)));
+    for (const std::string& key :
+         state_.config.rival_keys(word, *size == 0 ? std::nullopt : sizes.of(size))) {
+      if (sizes.use(key)) continue;
+      refuse_to_split(
+          tensor,
+          fmt::format("the config also has {}, and no rule says what that means for this layer", quote(key)));
+    }
   }
 }
 

@@ -92,7 +92,8 @@ Settings settings_of(const Options& options, unsigned tp, const std::string& rul
   Settings settings;
   if (tp > 1) settings.emplace_back("tp", std::to_string(tp));
   if (tp > 1 && options.ep) settings.emplace_back("ep", "true");
-  if (options.guess && (tp > 1 || options.layout != Naming::hf)) settings.emplace_back("guess", "true");
+  if (options.guess && (tp > 1 || options.layout != Naming::hf || options.quantize))
+    settings.emplace_back("guess", "true");
   if (!rules_digest.empty()) settings.emplace_back("rules", rules_digest);
   if (options.layout != Naming::hf) settings.emplace_back("layout", name_of(options.layout));
   if (options.dtype) settings.emplace_back("dtype", lower(name_of(*options.dtype)));
@@ -139,9 +140,10 @@ void add_builtin_rules(const Catalog& catalog, const Options& options, const Mod
   const bool users_own = !rules.rules.empty();
   rules.add_builtin(config);
   if (options.guess && splits_tensors(catalog, options)) {
-    layout.diagnostics.warn("split-guessed",
-                            "--guess goes by names alone, and may cut a head in two or leave a part of a block "
-                            "whole. The checksums prove only that the ranks got those bytes.");
+    layout.diagnostics.warn(
+        "split-guessed",
+        "--guess splits and converts as release 0.1 did, and may cut a head in two, leave a part of a block "
+        "whole or round a router's bias. The checksums prove only that the ranks got those bytes.");
   }
   if (rules.knows_family || !by_family || users_own) return;
   const std::string type = config.type();
@@ -287,6 +289,8 @@ Layout make_layout(const Catalog& catalog, const Json& config, const Json& user_
   Layout layout;
   choose_ranks(catalog, options, layout);
   const Selection selection(options);
+  // A guessed split is how to get the ranks of release 0.1 again, so it is converted as they were.
+  if (options.guess && splits_tensors(catalog, options)) planner = Planner::release_0_1;
   RuleSet rules{.checked = !options.guess && planner == Planner::current};
   const std::string digest = user_rules.is(Json::Type::null) ? "" : rules.add(user_rules, options.rules);
   const bool needs_rules = layout_needs_config(catalog, options);

@@ -138,16 +138,17 @@ bool ModelConfig::lists(std::string_view key, std::uint64_t number) const {
   return numbers->second.contains(number);
 }
 
-std::string_view ModelConfig::rival_key(std::string_view word, std::optional<std::uint64_t> usual) const {
+std::vector<std::string> ModelConfig::rival_keys(std::string_view word,
+                                                 std::optional<std::uint64_t> usual) const {
   const auto differs = [&](const Json& value) { return value.as_unsigned() && value.as_unsigned() != usual; };
+  std::vector<std::string> keys;
   for (const Json& member : sections_[0]->items) {
-    const std::string key = lower(member.key);
-    if (key.find(word) == std::string::npos ||
-        is_among(key, {"num_attention_heads", "num_key_value_heads", "n_kv_heads", "head_dim", "v_head_dim", "num_attention_heads_per_layer", "num_key_value_heads_per_layer"}))
-      continue;
-    if (differs(member) || std::ranges::any_of(member.items, differs)) return member.key;
+    std::string key = lower(member.key);
+    if (key.find(word) != std::string::npos &&
+        (differs(member) || std::ranges::any_of(member.items, differs)))
+      keys.push_back(std::move(key));
   }
-  return {};
+  return keys;
 }
 
 std::optional<std::uint64_t> ModelConfig::head_size() const {
@@ -176,8 +177,9 @@ std::string ModelConfig::quantization_method() const { return word_in(quantizati
 
 std::string ModelConfig::unknown_quantization() const {
   std::string method = quantization_method();
-  if (!is_among(method, {"", "fp8", "fbgemm_fp8", "mxfp4", "mxfp8", "compressed-tensors",
-                         "compressed_tensors", "gptq", "awq", "auto-round", "modelopt", "modelopt_fp4", "quark"})) {
+  if (!is_among(method,
+                {"", "fp8", "fbgemm_fp8", "mxfp4", "mxfp8", "compressed-tensors", "compressed_tensors",
+                 "gptq", "awq", "auto-round", "modelopt", "modelopt_fp4", "quark"})) {
     return method;
   }
   std::string variant;

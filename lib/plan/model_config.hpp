@@ -35,8 +35,9 @@ class ModelConfig {
                                                    std::optional<std::uint64_t> layer) const;
   [[nodiscard]] std::string word(std::string_view key, std::optional<std::uint64_t> layer) const;
   [[nodiscard]] bool lists(std::string_view key, std::uint64_t number) const;
-  /// A key of the language model that has this word in it, is not the usual one, and gives another number.
-  [[nodiscard]] std::string_view rival_key(std::string_view word, std::optional<std::uint64_t> usual) const;
+  /// The keys of the language model, in lower case, that have this word in them and give another number.
+  [[nodiscard]] std::vector<std::string> rival_keys(std::string_view word,
+                                                    std::optional<std::uint64_t> usual) const;
 
   /// The size of a query, key and value head, if the config gives one for them all.
   [[nodiscard]] std::optional<std::uint64_t> head_size() const;

@@ -149,11 +149,12 @@ class RulesReader {
 
   SizeDefinition read_size(const std::string& size, const Json& way) {
     if (!way.is(Json::Type::object)) return {size, formula(way, size)};
-    expect_keys(way, {"if", "in", "then"});
+    expect_keys(way, {"if", "in", "under", "then"});
     const Json* then = way.find("then");
     if (then == nullptr) refuse(fmt::format("a choice for {} has no \"then\"", quote(size)));
     SizeDefinition definition{size, formula(*then, size)};
     if (const Json* layers = way.find("in")) definition.layer_list = name(*layers, "in");
+    if (const Json* module = way.find("under")) definition.module = name(*module, "under");
     const Json* conditions = way.find("if");
     if (conditions == nullptr) return definition;
     if (!conditions->is(Json::Type::object)) refuse("\"if\" must be an object, in braces");
@@ -207,7 +208,8 @@ class RulesReader {
   }
 
   Rule read_rule(const Json& json) {
-    expect_keys(json, {"match", "split", "segments", "size", "stored", "experts", "bias", "linear", "refuse"});
+    expect_keys(json,
+                {"match", "split", "segments", "size", "stored", "experts", "bias", "linear", "refuse"});
     record("rule", "");
     Rule rule{.origin = origin_};
     for (const Json& value : list(json, "match")) {

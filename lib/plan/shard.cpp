@@ -30,7 +30,7 @@ std::uint64_t outputs_of(const Layer& layer) {
 }
 
 std::optional<std::uint64_t> hidden_size(const ModelConfig& config, const RuleSet& rules) {
-  return Sizes(rules.sizes, config, std::nullopt).of("hidden");
+  return Sizes(rules.sizes, config, "").of("hidden");
 }
 
 class Sharder {
@@ -56,7 +56,8 @@ class Sharder {
 
  private:
   void share(ConvertedTensor& tensor) {
-    if (tensor.rule != nullptr && !tensor.rule->refusal.empty()) refuse_to_split(tensor, printable(tensor.rule->refusal));
+    if (tensor.rule != nullptr && !tensor.rule->refusal.empty())
+      refuse_to_split(tensor, printable(tensor.rule->refusal));
     if (ep_ && tensor.layer->expert) {
       tensor.expert_ranks = slicer_.slice({whole_experts_, experts_}, tensor.name, tensor.shape);
     } else if (ep_ && is_stacked(tensor)) {
@@ -94,10 +95,15 @@ class Sharder {
                       "such experts are stored as [E, out, in] or as [E, in, out], and the config's "
                       "hidden_size doesn't show which");
     }
-    if (rule.origin == Origin::user || tensor.role != Role::weight || !is_unpacked(tensor.dtype)) return;
+    if (rule.origin == Origin::user || !is_weight(tensor.role) || tensor.shape.size() != 3) return;
     const auto hidden = hidden_size(state_.config, state_.rules);
     const int kept = rule.split == Split::row ? axes_of(tensor).out : axes_of(tensor).in;
     if (!hidden || tensor.shape[kept] == *hidden) return;
+    // Inputs may be packed at up to 8 bits each, and AWQ packs the outputs.
+    const bool may_be_packed =
+        tensor.role == Role::qweight || (rule.split == Split::column && !is_float(tensor.dtype));
+    const std::uint64_t bits = tensor.shape[kept] * bits_of(tensor.dtype);
+    if (may_be_packed && !is_fp8(tensor.dtype) && bits % *hidden == 0 && bits / *hidden <= 8) return;
     refuse_to_split(tensor, fmt::format("the rule {} expects the config's hidden size of {} in dimension {}",
                                         quote(rule.label), *hidden, kept));
   }

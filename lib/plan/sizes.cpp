@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "plan/layers.hpp"
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
 
@@ -36,6 +37,12 @@ std::optional<Formula> Formula::parse(std::string_view text) {
   return std::nullopt;
 }
 
+Sizes::Sizes(std::span<const SizeDefinition> definitions, const ModelConfig& config, std::string_view tensor)
+    : definitions_(definitions),
+      config_(config),
+      tensor_(tensor),
+      layer_(parse_unsigned(first_number_in(tensor))) {}
+
 std::optional<std::uint64_t> Sizes::of(const Formula& formula) const {
   unsigned steps = 0;
   return formula.operands.empty() ? std::nullopt : evaluate(formula, steps);
@@ -46,14 +53,23 @@ std::optional<std::uint64_t> Sizes::of(std::string_view name) const {
   return look_up(name, steps);
 }
 
+bool Sizes::use(std::string_view key) const {
+  return std::ranges::any_of(definitions_, [&](const SizeDefinition& definition) {
+    return std::ranges::count(definition.formula.operands, key, &Formula::Operand::name) > 0;
+  });
+}
+
 std::string_view Sizes::spelling(const Formula& formula) const {
   const auto found = std::ranges::find_if(definitions_, [&](const SizeDefinition& definition) {
-    return definition.name == formula.text && applies(definition) && !definition.formula.text.ends_with("_per_layer");
+    return definition.name == formula.text && applies(definition) &&
+           !definition.formula.text.ends_with("_per_layer");
   });
   return found == definitions_.end() ? formula.text : found->formula.text;
 }
 
 bool Sizes::applies(const SizeDefinition& definition) const {
+  if (!definition.module.empty() && std::ranges::count(split(tensor_, '.'), definition.module) == 0)
+    return false;
   if (!definition.layer_list.empty() && !(layer_ && config_.lists(definition.layer_list, *layer_ + 1)))
     return false;
   return std::ranges::all_of(definition.conditions, [&](const auto& condition) {
@@ -100,7 +116,9 @@ std::optional<std::uint64_t> Sizes::look_up(std::string_view name, unsigned& ste
     if (!applies(definition)) continue;
     if (const auto value = evaluate(definition.formula, steps)) return value;
   }
-  return defined ? std::nullopt : config_.count(name, layer_);
+  // A DeepSeek without latent attention, such as DeepSeek-OCR, gives the sizes of its latent heads as 0.
+  const bool switched_off = name.ends_with("_head_dim") && config_.word(name, layer_) == "0";
+  return defined || switched_off ? std::nullopt : config_.count(name, layer_);
 }
 
 }  // namespace fst::plan

@@ -34,18 +34,21 @@ struct SizeDefinition {
   Formula formula;
   std::vector<std::pair<std::string, std::string>> conditions;  ///< keys of the config, and their values
   std::string layer_list;  ///< the key of a list that must hold the layer's number, counted from 1
+  std::string module;      ///< a component that the tensor's name must have
 };
 
-/// The sizes of one numbered layer of a model.
+/// The sizes of the layer that a tensor lies in.
 class Sizes {
  public:
-  Sizes(std::span<const SizeDefinition> definitions, const ModelConfig& config,
-        std::optional<std::uint64_t> layer)
-      : definitions_(definitions), config_(config), layer_(layer) {}
+  /// With an empty name, they are the whole model's.
+  Sizes(std::span<const SizeDefinition> definitions, const ModelConfig& config, std::string_view tensor);
 
   /// Nothing if the config lacks a key, or if a division leaves a remainder.
   [[nodiscard]] std::optional<std::uint64_t> of(const Formula& formula) const;
   [[nodiscard]] std::optional<std::uint64_t> of(std::string_view name) const;
+
+  /// Whether any size, of any layer, is worked out from this key of the config.
+  [[nodiscard]] bool use(std::string_view key) const;
 
   /// For messages: the formula, or the config's usual key if it only names a size.
   [[nodiscard]] std::string_view spelling(const Formula& formula) const;
@@ -57,6 +60,7 @@ class Sizes {
 
   std::span<const SizeDefinition> definitions_;
   const ModelConfig& config_;
+  std::string_view tensor_;
   std::optional<std::uint64_t> layer_;
 };
 

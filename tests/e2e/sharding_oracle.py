@@ -14,7 +14,13 @@ from harness import summary, write_safetensors
 
 BF16, E4M3, FNUZ = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz
 NAMES = {np.float32: "F32", np.float16: "F16", BF16: "BF16", E4M3: "F8_E4M3", FNUZ: "F8_E4M3FNUZ"}
-NAMES |= {np.int8: "I8", np.uint8: "U8", np.int32: "I32", np.int64: "I64"}
+NAMES |= {
+    np.int8: "I8",
+    np.uint8: "U8",
+    np.int32: "I32",
+    np.int64: "I64",
+    ml_dtypes.float8_e8m0fnu: "F8_E8M0",
+}
 FLOATS = (np.float32, np.float16, BF16)
 
 HIDDEN, HEADS, KV_HEADS, HEAD, INNER, VOCAB, EXPERTS, BLOCK = 512, 8, 2, 16, 128, 70, 9, 16

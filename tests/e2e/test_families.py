@@ -21,6 +21,14 @@ FAMILIES = sorted(
     {name for row in TABLE.splitlines()[2:-1] for name in re.findall(r"`(\w+)`", row.split("|")[2])}
 )
 OTHERS = sorted(set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) - set(FAMILIES))
+# Types that bring their own code, and those under which transformers has the same layers.
+RELEASED_AS = {
+    "kimi_k2": "deepseek_v3",
+    "kimi_vl": "deepseek_v3",
+    "minimax_m1": "minimax",
+    "minimax_text_01": "minimax",
+    "phi3_v": "phi3",
+}
 
 # vLLM's ranks exchange what these norms need of one another.
 JOINT_NORMS = dict.fromkeys(("olmo2", "olmo3", "olmoe", "flex_olmo", "minimax_m2"), ("q_norm", "k_norm"))
@@ -49,8 +57,7 @@ def assert_splits_every_block(forward, folder, tp, **options):
 def test_the_manual_lists_the_families_that_have_rules():
     files = [json.loads(path.read_text()) for path in (ROOT / "lib/plan/rules").glob("*.json")]
     with_rules = {name for file in files for name in file.get("model_types", ())}
-    # transformers builds Kimi K2 as a deepseek_v3, and Gemma 3n is refused.
-    assert with_rules - {"kimi_k2", "gemma3n"} == set(FAMILIES)
+    assert with_rules - {"gemma3n"} == set(FAMILIES) | set(RELEASED_AS)  # Gemma 3n is refused
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -60,6 +67,15 @@ def test_a_family_is_split_whole(tmp_path, model_type):
         assert_splits_every_block(forward, tmp_path, tp)
     if any(".experts." in name for name in forward.tensors):
         assert_splits_every_block(forward, tmp_path, 4, ep=True)
+
+
+@pytest.mark.parametrize("model_type", RELEASED_AS)
+def test_a_family_under_the_name_of_its_release(tmp_path, model_type):
+    forward = prepare(RELEASED_AS[model_type], tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    renamed = {"model_type": model_type, "architectures": None}
+    (tmp_path / "config.json").write_text(json.dumps(config | renamed))
+    assert_splits_every_block(forward, tmp_path, 4)
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,16 @@ def test_a_split_that_is_now_refused_checks_and_is_not_stored_again(fst, tmp_pat
     assert OUT in fst.error(4, *options)
 
 
+def test_a_fault_in_a_part_of_the_config_that_was_not_read_stops_no_check(fst, tmp_path):
+    folder = write_model(tmp_path / "model", "llama", {QUERY: VALUES})
+    (folder / "config.json").write_text(json.dumps({"num_attention_heads": 2, "hidden_size": "4"}))
+    manifest = write_manifest(
+        tmp_path / "old.json", {"tp": "2"}, *[{QUERY: half} for half in np.split(VALUES, 2)]
+    )
+    assert "hidden_size" in fst.error(3, folder, "--tp", 2)
+    assert {"manifest-equal", "load-of-0.1"} <= codes(fst.report(folder, "--tp", 2, "--check", manifest))
+
+
 def test_a_new_manifest_of_a_guess_needs_the_guess(fst, tmp_path):
     folder = write_model(tmp_path / "model", "opt", {QUERY: VALUES, OUT: VALUES})
     manifest = tmp_path / "new.json"

@@ -1,50 +1,9 @@
 """Splits that a guess by names gets wrong. Each is made rightly, or refused with the remedies."""
 
-import json
-import zlib
-
 import numpy as np
 import pytest
-from harness import write_safetensors
-from sharding_oracle import E4M3, stored
-
-ATTENTION, MLP = "model.layers.0.self_attn.", "model.layers.0.mlp."
-Q, K, V, O = (f"{ATTENTION}{name}_proj.weight" for name in "qkvo")  # noqa: E741
-LATER_K = "model.layers.1.self_attn.k_proj.weight"
-LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2}
-NOVEL = LLAMA | {"model_type": "novel"}
-PLAIN_ATTENTION = {Q: (64, 64), K: (16, 64), V: (16, 64), O: (64, 64)}
-
-
-class Fragment:
-    """Some tensors of a model, given by their shapes, or by a type and a shape."""
-
-    def __init__(self, fst, folder, config, shapes):
-        random = np.random.default_rng(17)
-        self.fst, self.folder, self.tensors = fst, folder, {}
-        for name, shape in shapes.items():
-            dtype, shape = shape if shape and isinstance(shape[0], type) else (np.float32, shape)
-            self.tensors[name] = random.uniform(1, 100, shape).astype(dtype)
-        write_safetensors(folder / "model.safetensors", {n: stored(t) for n, t in self.tensors.items()})
-        (folder / "config.json").write_text(json.dumps(config))
-
-    def rules(self, **document):
-        (self.folder / "rules.json").write_text(json.dumps(document))
-        return "--rules", self.folder / "rules.json"
-
-    def assert_last_rank(self, expected, *options):
-        """`expected` gives each tensor's index. The result is the report."""
-        report = self.fst.report(self.folder, *options)
-        got = {each["name"]: (each["shape"], each["crc32"]) for each in report["ranks"][-1]["tensors"]}
-        for name, index in expected.items():
-            piece = np.ascontiguousarray(self.tensors[name][index])
-            assert got[name] == (list(piece.shape), f"{zlib.crc32(piece.tobytes()):08x}"), name
-        return report
-
-    def assert_refused(self, tensor, cause, *options):
-        message = self.fst.error(2, self.folder, *options)
-        for words in (f"'{tensor}'", cause, "--rules", "--load-format fst"):
-            assert words in message
+from fragments import ATTENTION, LATER_K, LLAMA, MLP, NOVEL, PLAIN_ATTENTION, Fragment, K, O, Q
+from sharding_oracle import E4M3
 
 
 @pytest.fixture
@@ -168,6 +127,14 @@ def test_rules_can_name_a_family_and_its_sizes(fragment):
     assert "not built in" in model.fst.error(2, model.folder, "--tp", 2, *model.rules(family="novel"))
     circle = model.rules(family="phi3", sizes={"heads": "a", "a": "heads"})
     assert "in a circle" in model.fst.error(2, model.folder, "--tp", 2, *circle)
+
+
+def test_rules_can_say_what_a_second_head_count_means(fragment):
+    config = NOVEL | {"local_kv_heads": 4, "layer_types": ["global", "local"]}
+    model = fragment(config, {K: (16, 64), LATER_K: (32, 64)})
+    model.assert_refused(K, "local_kv_heads", "--tp", 4)
+    rules = model.rules(sizes={"kv_heads": {"if": {"layer_types": "local"}, "then": "local_kv_heads"}})
+    model.assert_last_rank({K: np.s_[8:], LATER_K: np.s_[24:]}, "--tp", 4, *rules)
 
 
 def test_a_block_that_stays_whole_gets_a_warning(fragment):

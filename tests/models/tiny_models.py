@@ -90,6 +90,7 @@ CHANGES = {
     "gemma4_unified": dict(text_config=GEMMA4),
     "gemma4_unified_text": GEMMA4,
     "glm4v": dict(text_config=MROPE | dict(hidden_size=128)),
+    "glm_ocr": dict(text_config=MROPE | dict(hidden_size=128)),
     "glm4v_moe": dict(text_config=HALF_MROPE | dict(head_dim=16)),
     "glm5_next": dict(text_config=dict(qk_rope_head_dim=0)),
     "gpt_neo": dict(attention_types=[[["global", "local"], 2]], attention_layers=["global", "local"] * 2),
