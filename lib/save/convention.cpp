@@ -143,6 +143,9 @@ Convention convention_of(const Catalog& catalog, const Layout& layout, const Opt
     convention.contents = Convention::Contents::unreadable;
     convention.reason = fmt::format(
         "the programs that read {} would not learn that its quantisation has changed", convention.entry);
+  } else if (layout.conversions.contains(Conversion::quantize) && convention.entry == diffusers_index) {
+    convention.contents = Convention::Contents::unreadable;
+    convention.reason = "--quantize writes the format of transformers and vLLM, and not one of diffusers'";
   } else if (convention.reason = what_is_lacking(catalog, layout, options); !convention.reason.empty()) {
     convention.contents = Convention::Contents::partial;
   }

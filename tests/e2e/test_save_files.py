@@ -318,3 +318,10 @@ def test_a_diffusers_component_gets_its_index_and_a_pipeline_a_warning(fst, tmp_
     fst.report(source / "unet", "--save", tmp_path / "unet")
     index = json.loads((tmp_path / "unet" / "diffusion_pytorch_model.safetensors.index.json").read_text())
     assert index["weight_map"] == {"a": shard(0)} and load(fst, tmp_path / "unet")[0] == summary(weights("a"))
+
+
+def test_a_quantized_diffusers_component_is_kept_from_diffusers(fst, model, out):
+    (model / "model.safetensors").rename(model / "diffusion_pytorch_model.safetensors")
+    write_json(model / "config.json", {"_class_name": "FluxTransformer2DModel"})
+    assert "diffusers" in remarks(fst.report(model, "--quantize", "fp8", "--save", out))["saved-for-fst-only"]
+    assert is_guarded(out) and "diffusion_pytorch_model.safetensors.index.json" not in tree(out)
