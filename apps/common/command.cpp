@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 
 #include "apps/common/arguments.hpp"
 #include "sys/fail.hpp"
@@ -57,6 +58,8 @@ void prepare_process() {
   for (int descriptor = 0; descriptor <= STDERR_FILENO; ++descriptor) {
     if (fcntl(descriptor, F_GETFD) < 0) open("/dev/null", O_RDONLY);
   }
+  // Or cuFile leaves a log in the working directory. Only a program that has no threads yet may do this.
+  setenv("CUFILE_LOGFILE_PATH", "/dev/null", 0);
   // These become errors of the write that caused them.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);

@@ -94,7 +94,8 @@ void add_warnings(Results& results) {
     if (one.cache != one.asked) results.warn(std::string(explain_cache(one.cache)));
     if (!one.verified) results.warn("Nothing was verified (--verify off).");
     if (one.setup.gds_native == false) {
-      results.warn("cuFile ran in its compatibility mode, which is not GPUDirect Storage.");
+      results.warn(
+          "--io gds ran in compatibility mode, through host memory, which is not GPUDirect Storage.");
     }
     if (one.share() > above_the_ceiling) {
       results.warn(fmt::format(
