@@ -8,7 +8,7 @@ fst_layer(ops USES sys LIBRARIES PkgConfig::libisal)
 fst_layer(backends USES ops options PUBLISHES system copy
   FOLDER ${PROJECT_SOURCE_DIR}/backends SOURCES ${PROJECT_SOURCE_DIR}/backends/host)
 fst_layer(devices USES backends)
-fst_layer(io USES options LIBRARIES PkgConfig::liburing)
+fst_layer(io USES options LIBRARIES PkgConfig::liburing PkgConfig::RapidJSON)
 fst_layer(checkpoint USES io LIBRARIES simdjson::simdjson)
 fst_layer(plan USES checkpoint ops PUBLISHES copy)
 fst_layer(schedule USES plan)
@@ -24,7 +24,8 @@ fst_layer(selftest USES bench)
 
 # No fused multiply-add, so that the host and the GPUs round alike.
 target_compile_options(fst_backends PRIVATE -ffp-contract=off -fno-trapping-math -fopenmp-simd $<$<CONFIG:Release>:-O3>)
-# The checks take a second or two as they are, and optimising them would take longer than that saves.
+# These spend their time in the layers below and in the kernel, so more optimising would only slow the build.
+target_compile_options(fst_bench PRIVATE $<$<CONFIG:Release>:-O1>)
 target_compile_options(fst_selftest PRIVATE -O0)
 target_compile_definitions(fst_api PRIVATE FST_VERSION="${PROJECT_VERSION}")
 include(plan/rules/Embed.cmake)

@@ -17,7 +17,7 @@ Identity find_identity();
 
 /// Every home folder becomes "~", and a name in any other path "NAME". Our messages hold names only in paths,
 /// and a host that is called "rocm" must not cost the report that word.
-std::string without_identity(std::string_view text, const Identity& identity);
+std::string without_identity(std::string_view original, const Identity& identity);
 
 /// Lines of at most 80 columns. The first starts with `lead`, and the others are indented as far.
 std::string wrap(std::string_view lead, std::string_view text);
