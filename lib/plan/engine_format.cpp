@@ -213,11 +213,21 @@ std::string regex_escaped(std::string_view text) {
   return escaped;
 }
 
-/// Matches a module of a block by the names that the engines give it.
-std::string within_block(std::string_view module) {
-  if (module == ".experts") return R"((\..*)?\.experts(\..*)?)";
+/// Matches what follows a block's number in a layer's name, as any engine has it. It also matches the layers
+/// that are fused with that one, which vLLM asks about even where a block stores none, as Gemma 4's v_proj.
+std::string within_block(const LayerPath& path, std::string_view name) {
+  if (!path.experts.empty()) return R"((\..*)?\.experts(\..*)?)";
+  const std::string_view module = name.substr(path.block.size());
   if (module == ".block_sparse_moe.gate") return R"(\.(block_sparse_moe|mlp)\.(gate|router))";
-  return regex_escaped(module);
+  if (path.proven == nullptr) return regex_escaped(module);
+  const std::string_view parent = path.parent.substr(path.block.size());
+  std::vector<std::string> leaves;
+  for (const ProvenLayer& layer : proven_layers) {
+    if (&layer == path.proven || (!layer.fused_as.empty() && layer.fused_as == path.proven->fused_as))
+      leaves.emplace_back(layer.name);
+  }
+  return fmt::format("{}({})", parent == ".mamba." ? R"(\.(mamba|mixer)\.)" : regex_escaped(parent),
+                     join(leaves, "|"));
 }
 
 /// Engines add, drop and rename the modules above a block or a tower, so a name is matched from there on.
@@ -231,7 +241,7 @@ class IgnorePatterns {
       return;
     }
     if (path.block.empty()) return;
-    Blocks& blocks = by_module_[path.experts.empty() ? name.substr(path.block.size()) : ".experts"];
+    Blocks& blocks = by_module_[within_block(path, name)];
     if (quantized) {
       blocks.some_quantized = true;
     } else {
@@ -254,7 +264,7 @@ class IgnorePatterns {
           blocks.some_quantized
               ? join(std::vector<std::string>(blocks.plain.begin(), blocks.plain.end()), "|")
               : R"(\d+)";
-      patterns.push_back(fmt::format(R"(re:(.*\.)?(layers|h)\.({}){}$)", numbers, within_block(module)));
+      patterns.push_back(fmt::format(R"(re:(.*\.)?(layers|h)\.({}){}$)", numbers, module));
     }
     return patterns;
   }
@@ -266,7 +276,7 @@ class IgnorePatterns {
   };
 
   std::set<std::string_view> outsiders_;
-  std::map<std::string_view, Blocks> by_module_;
+  std::map<std::string, Blocks> by_module_;  ///< by within_block
 };
 
 }  // namespace

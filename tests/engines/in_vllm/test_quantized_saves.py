@@ -24,6 +24,7 @@ FORMATS = {
     "fp8": ["fp8"],
     "fp8-tensor": ["fp8", "--scale=tensor"],
     "fp8-kept": ["fp8", *(f"--keep-dtype={pattern}" for pattern in KEPT.split())],
+    "fp8-one-block": ["fp8", "--keep-dtype=*.[023].*"],
     "fp8-fnuz": ["fp8-fnuz"],
     "int8": ["int8"],
     "int8-tensor": ["int8", "--scale=tensor"],
@@ -33,6 +34,7 @@ CASES = {
     "qwen3_moe": ["fp8", "fp8-tensor", "fp8-kept", "int8"],
     "gpt_oss": ["fp8"],
     "gemma3": ["fp8-kept"],
+    "gemma4_text": ["fp8-one-block"],
 }
 if os.environ.get("FST_TEST_ALL_TYPES"):
     listed = (ROOT / "docs" / "conversion.md").read_text().split("### Model types")[1].split("\n## ")[0]
