@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "io/cufile_settings.hpp"
 #include "io/gds_library.hpp"
 #include "io/local_fetcher.hpp"
 #include "sys/assert.hpp"
@@ -48,7 +49,25 @@ class GdsFetcher final : public Fetcher {
     return {.bytes = bytes_, .direct_bytes = direct_bytes_, .device_bytes = bytes_};
   }
 
+  [[nodiscard]] Diagnostics diagnostics() const override {
+    Diagnostics remarks;
+    const bool wanted = request_.direct == Direct::on;
+    if (library_ != nullptr && request_.direct != Direct::automatic && bypasses_cache(wanted) != wanted) {
+      remarks.warn(
+          "gds-direct-ignored",
+          fmt::format("--direct {} may not hold, since hipFile opens the files again for itself. Its direct "
+                      "path goes around the page cache, and its compatibility mode through it.",
+                      name_of(request_.direct)));
+    }
+    return remarks;
+  }
+
  private:
+  /// Nothing where that can't be known.
+  [[nodiscard]] std::optional<bool> bypasses_cache(bool opened_direct) const {
+    return library_->mode().reopens_files ? library_->is_native() : opened_direct;
+  }
+
   class GdsReader final : public Reader {
    public:
     explicit GdsReader(GdsFetcher& fetcher) : fetcher_(fetcher) {}
@@ -61,17 +80,24 @@ class GdsFetcher final : public Fetcher {
       const auto selected = fetcher_.request_.select_device(read.device);
       const auto file = fetcher_.files_->open(read.file);
       const int direct = fetcher_.request_.direct == Direct::off ? -1 : file->direct_descriptor();
-      handle_ = fetcher_.library_->register_file(file, direct >= 0 ? direct : file->file().descriptor());
+      GdsLibrary& library = *fetcher_.library_;
+      handle_ = library.register_file(file, direct >= 0 ? direct : file->file().descriptor());
 
       const std::uint64_t buffer_begin = round_down(read.range.begin, read_alignment);
       const std::uint64_t begin = round_down(ranges_.front().begin, read_alignment);
-      const std::uint64_t end = std::min(round_up(ranges_.back().end, read_alignment), file->size());
-      const std::int64_t got = fetcher_.library_->read(
-          handle_.get(), {begin, end}, read.buffer - (read.range.begin - buffer_begin), begin - buffer_begin);
-      if (got < 0) fail_read(file->file().path(), begin, static_cast<int>(-got));
-      if (begin + got < ranges_.back().end) fail_read(file->file().path(), begin + got, 0);
-      fetcher_.bytes_ += got;
-      if (direct >= 0) fetcher_.direct_bytes_ += got;
+      const std::uint64_t block_end = round_up(ranges_.back().end, read_alignment);
+      const std::uint64_t end =
+          library.mode().needs_whole_blocks ? block_end : std::min(block_end, file->size());
+      std::byte* buffer = read.buffer - (read.range.begin - buffer_begin);
+      const std::string& path = file->file().path();
+      std::uint64_t at = begin;
+      while (at < ranges_.back().end) {
+        const std::uint64_t got = library.read(handle_.get(), path, {at, end}, buffer, at - buffer_begin);
+        if (got == 0) fail_read(path, at, 0);
+        at += got;
+      }
+      fetcher_.bytes_ += at - begin;
+      if (fetcher_.bypasses_cache(direct >= 0) == true) fetcher_.direct_bytes_ += at - begin;
       return false;
     }
 
@@ -97,9 +123,10 @@ std::unique_ptr<Fetcher> make_gds_fetcher(std::unique_ptr<FileTable> files, cons
 }
 
 std::string why_no_native_gds(FileTable& files, const FetchRequest& request) {
+  // hipFile accepts any file, and shows only by a failed read that it has no direct path.
   if (request.devices.size() > 1 || request.devices.front().kind != DeviceKind::cuda)
     return "the load is not to one NVIDIA GPU";
-  if (!gds_driver_is_loaded()) return "the nvidia-fs driver isn't loaded";
+  if (std::string reason = why_cufile_is_not_worth_starting(); !reason.empty()) return reason;
   if (request.direct == Direct::off) return "--direct is off";
   if (request.direct != Direct::on && !files.looks_cold()) return "the files are in the page cache";
   if (!request.select_device) return "a plan opens no GPU to find out";

@@ -1,61 +1,54 @@
 // A stand-in for libcufile over the simulated GPUs. Like the real one, it logs into the working directory.
-#include <unistd.h>
-
-#include <cstdint>
-#include <cstdlib>
-#include <cstring>
+// Where the build has cufile.h, it takes its types from there, and so doesn't share a mistake of ours.
 #include <fstream>
 
-#include "simulation/device_address.hpp"
+#include "simulation/gds_stand_in.hpp"
 
-namespace {
+// NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+#ifdef FST_HAS_VENDOR_HEADER
+#include <cufile.h>
+#else
+#include "io/gds_abi.hpp"
+using CUfileError_t = fst::gds::Status;
+using CUfileDescr_t = fst::gds::FileDescription;
+using CUfileDrvProps_t = fst::gds::Properties;
+constexpr int CU_FILE_HANDLE_TYPE_OPAQUE_FD = 1;
+constexpr int CU_FILE_ALLOW_COMPAT_MODE = 1;
+#endif
 
-struct Status {
-  int error;
-  int driver_error;
-};
+using namespace fst::test;
 
-struct Description {
-  int type;
-  alignas(8) int descriptor;
-};
-
-}  // namespace
-
-// NOLINTBEGIN(readability-identifier-naming)
 extern "C" {
 
-Status cuFileDriverOpen() {
+CUfileError_t cuFileDriverOpen() {
   const char* log = std::getenv("CUFILE_LOGFILE_PATH");
   std::ofstream(log != nullptr ? log : "cufile.log") << "started\n";
   return {};
 }
 
-Status cuFileDriverGetProperties(unsigned* properties) {
-  std::memset(properties, 0, 56);
-  properties[0] = std::getenv("FST_SIMULATED_NVIDIA_FS") != nullptr ? 2 : 0;  // the driver's major version
+CUfileError_t cuFileDriverGetProperties(CUfileDrvProps_t* properties) {
+  *properties = {};
+  properties->nvfs.major_version = simulated_number("FST_SIMULATED_NVIDIA_FS") != 0 ? 2 : 0;
+  properties->nvfs.dstatusflags = simulated_number("FST_SIMULATED_CUFILE_STORAGE");
+  properties->fflags = simulated_number("FST_SIMULATED_CUFILE_FEATURES");
+  if (simulated_number("FST_SIMULATED_CUFILE_MAY_FALL_BACK") != 0)
+    properties->nvfs.dcontrolflags = 1U << CU_FILE_ALLOW_COMPAT_MODE;
   return {};
 }
 
-Status cuFileHandleRegister(void** handle, const Description* description) {
-  if (const char* error = std::getenv("FST_SIMULATED_CUFILE_ERROR"))
-    return {static_cast<int>(std::strtol(error, nullptr, 10))};
-  *handle = new int(description->descriptor);
-  return {};
+CUfileError_t cuFileHandleRegister(void** handle, CUfileDescr_t* description) {
+  if (description->type != CU_FILE_HANDLE_TYPE_OPAQUE_FD || description->fs_ops != nullptr) std::abort();
+  const long error = simulated_number("FST_SIMULATED_CUFILE_ERROR");
+  if (error == 0) *handle = new int(description->handle.fd);
+  return status_with<CUfileError_t>(error);
 }
 
 void cuFileHandleDeregister(void* handle) { delete static_cast<int*>(handle); }
-Status cuFileBufRegister(const void*, std::size_t, int) { return {}; }
-Status cuFileBufDeregister(const void*) { return {}; }
+CUfileError_t cuFileBufRegister(const void*, std::size_t, int) { return {}; }
+CUfileError_t cuFileBufDeregister(const void*) { return {}; }
 
 ssize_t cuFileRead(void* handle, void* buffer, std::size_t bytes, off_t offset, off_t buffer_offset) {
-  const std::size_t rounded = (bytes + 4095) / 4096 * 4096;  // the descriptor may be a direct one
-  void* bounce = std::aligned_alloc(4096, rounded);
-  ssize_t got = pread(*static_cast<int*>(handle), bounce, rounded, offset);
-  if (got > static_cast<ssize_t>(bytes)) got = static_cast<ssize_t>(bytes);
-  if (got > 0) std::memcpy(static_cast<char*>(fst::test::memory_behind(buffer)) + buffer_offset, bounce, got);
-  std::free(bounce);
-  return got;
+  return read_to_device(*static_cast<int*>(handle), buffer, bytes, offset, buffer_offset);
 }
 }
-// NOLINTEND(readability-identifier-naming)
+// NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
