@@ -21,11 +21,11 @@ BackendInfo describe_backend(DeviceKind kind) {
   return info;
 }
 
-EngineInfo describe_gds(const BackendInfo& cuda) {
-  if (cuda.devices.empty()) return {Io::gds, "it needs an NVIDIA GPU", {}};
+EngineInfo describe_gds(const BackendInfo& gpus) {
+  if (gpus.devices.empty()) return {Io::gds, "it needs a GPU", {}};
   try {
-    open_devices({cuda.devices.front()});
-    return {Io::gds, {}, std::string(describe_gds_mode(open_gds(DeviceKind::cuda).is_native()))};
+    open_devices({gpus.devices.front()});
+    return {Io::gds, {}, std::string(describe_gds_mode(gpus.kind, open_gds(gpus.kind).is_native()))};
   } catch (const Error& error) {
     return {Io::gds, error.what(), {}};
   }
@@ -37,9 +37,11 @@ std::string_view version() { return FST_VERSION; }
 
 SystemInfo describe_system() {
   const BackendInfo cuda = describe_backend(DeviceKind::cuda);
+  const BackendInfo rocm = describe_backend(DeviceKind::rocm);
+  const EngineInfo gds = describe_gds(cuda.devices.empty() ? rocm : cuda);
   return {usable_cpus(),
-          {describe_backend(DeviceKind::cpu), cuda, describe_backend(DeviceKind::rocm)},
-          {{Io::uring, why_no_uring(), {}}, {Io::pread, {}, {}}, {Io::mmap, {}, {}}, describe_gds(cuda)}};
+          {describe_backend(DeviceKind::cpu), cuda, rocm},
+          {{Io::uring, why_no_uring(), {}}, {Io::pread, {}, {}}, {Io::mmap, {}, {}}, gds}};
 }
 
 }  // namespace fst

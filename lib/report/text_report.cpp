@@ -20,7 +20,9 @@ std::string describe_path(const Report& report) {
   if (report.bytes_read_mapped > 0)
     engine = report.bytes_read_mapped == report.bytes_read ? "mmap" : engine + " and mmap";
   std::string text = fmt::format("{}, {}", engine, format_count(report.threads, "thread"));
-  if (report.io == Io::gds) return fmt::format("{}: {}", text, describe_gds_mode(report.gds_native));
+  if (report.io == Io::gds && !report.ranks.empty())
+    return fmt::format("{}: {}", text,
+                       describe_gds_mode(report.ranks.front().device.kind, report.gds_native));
   if (report.dry_run || report.bytes_read == 0) return text;
   if (report.bytes_read_shared > 0 && report.bytes_read_direct == 0)
     return text + ", through the page cache, where ranks share reads";

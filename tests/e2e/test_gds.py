@@ -59,6 +59,8 @@ def test_hipfile_loads_and_claims_only_what_is_known(fst, model, variables, nati
     report = fst.report(model, *HIPFILE, env=env)
     assert (report["io"], report["gds_native"], report["proof"]) == ("gds", native, "checksummed")
     assert report["bytes_read_direct"] == (report["bytes_read"] if native else 0)
+    words = {None: "hipFile may fall back", False: "hipFile's compatibility", True: "hipFile with no"}[native]
+    assert words in fst.run(model, *HIPFILE, env=env).stdout and words in fst.run("--info", env=env).stdout
     for direct, certain in [("on", native is True), ("off", native is False)]:
         remarks = fst.report(model, *HIPFILE, "--direct", direct, env=env)["diagnostics"]
         assert ("gds-direct-ignored" in [remark["code"] for remark in remarks]) != certain
@@ -102,7 +104,7 @@ def test_hipfile_never_brings_a_second_runtime(fst, model, tmp_path):
     message = fst.error(5, model, *HIPFILE, env=env)
     assert "libamdhip64.so.6" in message and str(tmp_path / "libamdhip64.so.7") in message
     fst.report(model, *HIPFILE, "--dry-run", env=env)
-    fst.run("--info", env=env)
+    assert "libamdhip64.so.6" in fst.run("--info", env=env).stdout
     # The runtime of the same name in another folder is not loaded.
     fst.report(model, *HIPFILE, env=env | {"ROCM_PATH": str(ROCM / "7")})
     assert log.read_text().split() == ["7"] * 5
