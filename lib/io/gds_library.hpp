@@ -40,6 +40,5 @@ GdsLibrary& open_gds(DeviceKind kind);
 
 /// False if --io auto won't use GDS on this machine. It reads one small file, and loads no library.
 bool auto_may_choose_gds();
-inline bool gds_driver_is_loaded() { return auto_may_choose_gds(); }
 
 }  // namespace fst

@@ -64,7 +64,7 @@ std::shared_ptr<const MergedRanks> merge_ranks(LoadSetup& setup) {
         with_inferred_origins(saved, read_model_config(saved), rules_for(options), options));
   }
   // The stored checksum of a slice is taken on the host, which GPUDirect Storage would bypass.
-  if (options.io == Io::automatic && gds_driver_is_loaded()) setup.options.io = Io::pread;
+  if (options.io == Io::automatic && auto_may_choose_gds()) setup.options.io = Io::pread;
   return std::make_shared<const MergedRanks>(*setup.catalog);
 }
 
