@@ -108,8 +108,8 @@ struct LayerPath {
 /// The first of the config's model types that no engine was seen to load quantised.
 std::optional<std::string> unproven_type(const ModelConfig& config) {
   const Json* outer = config.json().find("model_type");
-  const std::string inner = config.type();
-  const std::string whole = outer != nullptr ? lower(trim(outer->text)) : inner;
+  std::string inner = config.type();
+  std::string whole = outer != nullptr ? lower(trim(outer->text)) : inner;
   const auto proven = split(proven_types, ' ');
   if (!is_in_table(whole, proven)) return whole;
   if (inner != whole + "_text" && !is_in_table(inner, proven)) return inner;
