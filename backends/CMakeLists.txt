@@ -1,28 +1,30 @@
 set(FST_CUDA AUTO CACHE STRING "Build the CUDA plug-in: AUTO, ON or OFF")
 set(FST_HIP AUTO CACHE STRING "Build the HIP plug-in: AUTO, ON or OFF")
 set(FST_CUDA_ARCH all-major CACHE STRING "nvcc's -arch, such as native or sm_90")
-set(FST_HIP_ARCHS "gfx90a;gfx942;gfx1100" CACHE STRING "AMD architectures to build for")
+set(FST_HIP_ARCHS "" CACHE STRING "AMD architectures; by default the usual ones and this machine's, as far as the compiler can")
+set(FST_HIP_COMPILER "" CACHE STRING "The clang++ for AMD's GPUs; by default the one that can build the most")
 
 # A plug-in sees the headers of the back ends' layer, and links none of the library.
 set(plugin_headers $<TARGET_PROPERTY:fst_backends,INTERFACE_INCLUDE_DIRECTORIES>)
 
-# Builds gpu/ as libfst_NAME.so. The arguments after the name are the command that compiles a kernel file.
-# Both vendors go through it, since CMake's HIP language needs a whole ROCm tree, which distributions lack.
+# Builds gpu/ and a vendor's own files as libfst_NAME.so.
 function(fst_gpu_plugin name)
-  add_library(fst_${name} MODULE gpu/gpu_backend.cpp)
+  add_library(fst_${name} MODULE gpu/gpu_backend.cpp gpu/launch.cpp ${ARGN})
   target_include_directories(fst_${name} PRIVATE ${plugin_headers})
+  target_link_libraries(fst_${name} PRIVATE ${CMAKE_DL_LIBS})
   target_link_options(fst_${name} PRIVATE LINKER:--exclude-libs,ALL)
   set_target_properties(fst_${name} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${FST_PLUGIN_DIRECTORY} CXX_VISIBILITY_PRESET hidden)
-  foreach(kernel ops checksum)
-    set(source ${CMAKE_CURRENT_SOURCE_DIR}/gpu/${kernel}.cu)
-    set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}_${kernel}.o)
-    add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d
-      COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${ARGN} -std=c++20 -O3 "-I$<JOIN:${plugin_headers},;-I>"
-              -MD -MF ${object}.d -c ${source} -o ${object}
-      COMMENT "Building ${name} kernels from ${kernel}.cu" COMMAND_EXPAND_LISTS VERBATIM)
-    target_sources(fst_${name} PRIVATE ${object})
-  endforeach()
+endfunction()
+
+# Compiles the kernels with the command that follows. Both vendors go through it, since CMake's HIP language
+# needs a whole ROCm tree.
+function(fst_compile_kernels output architecture)
+  set(source ${CMAKE_CURRENT_SOURCE_DIR}/gpu/kernels.cu)
+  add_custom_command(OUTPUT ${output} DEPENDS ${source} DEPFILE ${output}.d
+    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${ARGN} -std=c++20 -O3 "-I$<JOIN:${plugin_headers},;-I>"
+            -MD -MF ${output}.d -c ${source} -o ${output}
+    COMMENT "Building the kernels for ${architecture}" COMMAND_EXPAND_LISTS VERBATIM)
 endfunction()
 
 function(fst_skip_plugin vendor reason)
@@ -45,36 +47,15 @@ else()
   if(FST_WERROR)
     list(APPEND flags -Werror=all-warnings)
   endif()
-  fst_gpu_plugin(cuda ${CUDAToolkit_NVCC_EXECUTABLE} ${flags})
-  target_link_libraries(fst_cuda PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  set(kernels ${CMAKE_CURRENT_BINARY_DIR}/cuda_kernels.o)
+  fst_compile_kernels(${kernels} ${FST_CUDA_ARCH} ${CUDAToolkit_NVCC_EXECUTABLE} ${flags})
+  fst_gpu_plugin(cuda cuda/runtime.cpp ${kernels})
+  target_compile_definitions(fst_cuda PRIVATE FST_CUDA_ARCH="${FST_CUDA_ARCH}")
+  target_link_libraries(fst_cuda PRIVATE CUDA::cudart_static)
 endif()
 
 if(FST_HIP)
-  set(rocm ${ROCM_PATH} $ENV{ROCM_PATH} /opt/rocm)
-  find_path(FST_HIP_INCLUDE hip/hip_runtime_api.h HINTS ${rocm} PATH_SUFFIXES include)
-  find_library(FST_HIP_RUNTIME amdhip64 HINTS ${rocm} PATH_SUFFIXES lib)
-  find_program(FST_HIP_COMPILER NAMES amdclang++ clang++-20 clang++-19 clang++-18 clang++-17 clang++
-    HINTS ${rocm} PATH_SUFFIXES bin llvm/bin)
-  file(GLOB llvm_folders /usr/lib/llvm-*/lib/clang/*)
-  find_path(FST_HIP_DEVICE_LIBS ockl.bc HINTS ${rocm} ${llvm_folders} ${CMAKE_PREFIX_PATH}
-    PATH_SUFFIXES amdgcn/bitcode lib/amdgcn/bitcode)
-endif()
-if(NOT FST_HIP)
-  fst_skip_plugin(HIP "FST_HIP is off")
-elseif(NOT FST_HIP_INCLUDE OR NOT FST_HIP_RUNTIME)
-  fst_skip_plugin(HIP "no HIP runtime was found; set ROCM_PATH")
-elseif(NOT FST_HIP_COMPILER OR NOT FST_HIP_DEVICE_LIBS)
-  fst_skip_plugin(HIP "it needs clang 17 or later and ROCm's device libraries; set FST_HIP_COMPILER and FST_HIP_DEVICE_LIBS")
+  include(${CMAKE_CURRENT_LIST_DIR}/hip/Plugin.cmake)
 else()
-  message(STATUS "fst: building the HIP plug-in with ${FST_HIP_COMPILER} for ${FST_HIP_ARCHS}")
-  cmake_path(GET FST_HIP_INCLUDE PARENT_PATH rocm_root)
-  list(TRANSFORM FST_HIP_ARCHS PREPEND --offload-arch= OUTPUT_VARIABLE flags)
-  if(FST_WERROR)
-    list(APPEND flags -Werror)
-  endif()
-  fst_gpu_plugin(hip ${FST_HIP_COMPILER} -x hip ${flags} -Wall -DFST_HIP -fPIC -fvisibility=hidden
-    -ffp-contract=off --rocm-path=${rocm_root} --rocm-device-lib-path=${FST_HIP_DEVICE_LIBS})
-  target_compile_definitions(fst_hip PRIVATE FST_HIP __HIP_PLATFORM_AMD__)
-  target_include_directories(fst_hip SYSTEM PRIVATE ${FST_HIP_INCLUDE})
-  target_link_libraries(fst_hip PRIVATE ${FST_HIP_RUNTIME})
+  fst_skip_plugin(HIP "FST_HIP is off")
 endif()

@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "fst/copy.hpp"
@@ -78,12 +79,18 @@ class Backend {
   virtual int device_count() = 0;
   virtual DeviceInfo describe(int index) = 0;
 
+  /// For BackendInfo::runtime. Throws Error (unavailable) if there is none.
+  virtual std::string runtime() { return {}; }
+
+  /// Those that its kernels were built for. It needs no runtime.
+  virtual std::vector<std::string> architectures() { return {}; }
+
   /// Starts the runtime on that device, so that no later call pays for it.
   virtual std::shared_ptr<Device> open(int index) = 0;
 };
 
 /// Changes with anything in this file or op.hpp.
-constexpr int backend_abi_version = 2;
+constexpr int backend_abi_version = 3;
 
 }  // namespace fst
 

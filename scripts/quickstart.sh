@@ -19,6 +19,11 @@ write_sample() {  # FILE
 
 install_packages "${build_packages[@]}"
 build build
+# ROCm's own clang is found if it is there. A machine that has only the runtime needs another.
+if [[ -e /dev/kfd && ! -e build/lib/fst/libfst_hip.so ]]; then
+  install_packages clang-19 lld-19
+  build build
+fi
 
 if (($# == 0)); then
   caller=$PWD

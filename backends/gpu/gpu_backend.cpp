@@ -9,20 +9,10 @@
 #include <type_traits>
 
 #include "backends/backend.hpp"
-#include "backends/gpu/kernels.hpp"
-#include "fst/error.hpp"
+#include "backends/gpu/launch.hpp"
 
 namespace fst::gpu {
 namespace {
-
-void check(GPU(Error_t) status, const std::string_view action, Failure failure = Failure::system) {
-  if (status == GPU(Success)) return;
-  static_cast<void>(GPU(GetLastError)());  // or the next launch would be blamed
-  const std::string name = GPU(GetErrorName)(status);
-  const std::string text = GPU(GetErrorString)(status);
-  throw Error(failure, std::string(runtime_name) + " could not " + std::string(action) + ": " +
-                           (text == name ? name : text + " (" + name + ")"));
-}
 
 /// The process that first opened a device. A forked child inherits the handles, but no runtime that works.
 std::atomic<pid_t> runtime_process = 0;
@@ -32,8 +22,7 @@ template <class Release>
 void release_on(int index, const Release& release) {
   if (getpid() != runtime_process) return;
   const KeepCurrentDevice keep;
-  if (GPU(SetDevice)(index) == GPU(Success)) static_cast<void>(release());
-  static_cast<void>(GPU(GetLastError)());
+  if (succeeded(GPU(SetDevice)(index))) succeeded(release());
 }
 
 /// Makes a device current for a scope, and leaves the caller's own choice as it was.
@@ -62,9 +51,15 @@ Event make_event(int index) {
   return {event, [index](GPU(Event_t) old) { release_on(index, [&] { return GPU(EventDestroy)(old); }); }};
 }
 
+Kernels load_kernels_on(int index) {
+  const OnDevice on(index);
+  return load_kernels(index);
+}
+
 /// What a device's queues share.
 struct Shared {
   int index;
+  Kernels kernels;
   /// All uploads go through one stream. From several, the copy engine would take them in an order of its own,
   /// and the slot that a thread is waiting for could be the last.
   Stream uploads;
@@ -102,15 +97,14 @@ class GpuQueue final : public Queue {
   void run(std::span<const Op> ops) override {
     if (ops.empty()) return;
     const OnDevice on(shared_.index);
-    check(launch_ops(ops, own_stream()), "launch the copy kernel");
+    launch_ops(shared_.kernels, ops, own_stream());
   }
 
   void checksum(std::span<const Region> regions) override {
     if (regions.empty()) return;
     const OnDevice on(shared_.index);
-    check(
-        launch_checksums(regions, reinterpret_cast<const CrcPowers*>(shared_.crc_powers.get()), own_stream()),
-        "launch the checksum kernel");
+    launch_checksums(shared_.kernels, regions, reinterpret_cast<const CrcPowers*>(shared_.crc_powers.get()),
+                     own_stream());
   }
 
   void finish() override {
@@ -140,7 +134,6 @@ class GpuQueue final : public Queue {
       const GPU(Error_t) status =
           last_ == Last::upload ? GPU(EventQuery)(handover_.get()) : GPU(StreamQuery)(own_.get());
       if (status != GPU(ErrorNotReady)) return status;
-      static_cast<void>(GPU(GetLastError)());  // not being ready is no error of the next launch
       if (std::chrono::steady_clock::now() > start + moment) std::this_thread::sleep_for(moment);
     }
   }
@@ -155,9 +148,10 @@ class GpuDevice final : public Device {
  public:
   explicit GpuDevice(DeviceInfo info)
       : info_(std::move(info)),
-        shared_{index(), make_stream(index()), allocate(sizeof(CrcPowers) + sizeof(Unused))} {
+        shared_{index(), load_kernels_on(index()), make_stream(index()),
+                allocate(sizeof(CrcPowers) + sizeof(Unused))} {
     static const CrcPowers powers = make_crc_powers();
-    // Kernels load at their first launch, which also shows whether they were built for this GPU.
+    // A kernel's first launch is slow, and shows whether the GPU works at all.
     std::byte* unused = shared_.crc_powers.get() + sizeof powers;
     GpuQueue queue(shared_);
     queue.upload(shared_.crc_powers.get(), reinterpret_cast<const std::byte*>(&powers), sizeof powers);
@@ -191,9 +185,7 @@ class GpuDevice final : public Device {
       std::span<std::byte* const> addresses) const override {
     const OnDevice on(index());
     for (std::size_t i = 0; i < addresses.size(); ++i) {
-      if (is_memory_of(index(), addresses[i])) continue;
-      static_cast<void>(GPU(GetLastError)());  // HIP takes an address that it doesn't know for an error
-      return i;
+      if (!is_memory_of(index(), addresses[i])) return i;
     }
     return std::nullopt;
   }
@@ -207,7 +199,6 @@ class GpuDevice final : public Device {
       const OnDevice waiting_on(index);
       const GPU(Error_t) status = GPU(EventQuery)(event.get());
       if (status != GPU(ErrorNotReady)) check(status, "wait for the caller's stream");
-      static_cast<void>(GPU(GetLastError)());  // not being ready is no error of the next launch
       return status == GPU(Success);
     };
   }
@@ -235,6 +226,7 @@ class GpuDevice final : public Device {
 class GpuBackend final : public Backend {
  public:
   int device_count() override {
+    load_runtime();
     int count = 0;
     const GPU(Error_t) status = GPU(GetDeviceCount)(&count);
     check(status == GPU(Success) && count == 0 ? GPU(ErrorNoDevice) : status, "find a GPU",
@@ -242,17 +234,21 @@ class GpuBackend final : public Backend {
     return count;
   }
 
+  std::string runtime() override {
+    load_runtime();
+    return describe_runtime();
+  }
+
+  std::vector<std::string> architectures() override { return built_architectures(); }
+
   DeviceInfo describe(int index) override {
-    Properties properties{};
+    load_runtime();
+    const Properties properties = properties_of(index);
     std::array<char, 32> pci_address{};
-    check(GPU(GetDeviceProperties)(&properties, index), "describe the GPU", Failure::unavailable);
     check(GPU(DeviceGetPCIBusId)(pci_address.data(), pci_address.size(), index), "describe the GPU",
           Failure::unavailable);
-    return {{kind, index},
-            properties.name,
-            architecture_of(properties),
-            pci_address.data(),
-            properties.totalGlobalMem};
+    return {{kind, index},      properties.name,        properties.architecture,
+            pci_address.data(), properties.total_bytes, properties.unbuilt};
   }
 
   std::shared_ptr<Device> open(int index) override {

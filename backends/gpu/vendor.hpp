@@ -1,116 +1,75 @@
-// All that differs between the CUDA and the HIP plug-in. GPU(Malloc) is cudaMalloc or hipMalloc.
+// All that differs between the CUDA and the HIP plug-in, which backends/cuda and backends/hip each define.
+// GPU(Malloc) is cudaMalloc or hipMalloc.
 #pragma once
 
 #include <string>
+#include <string_view>
+#include <vector>
 
-#include "fst/tensor.hpp"
+#include "backends/gpu/batch.hpp"
+#include "fst/error.hpp"
 
 #ifdef FST_HIP
-
-#ifdef __HIP__
-#include <hip/hip_runtime.h>
+#include "backends/hip/runtime.hpp"
 #else
-#include <hip/hip_runtime_api.h>
+#include "backends/cuda/runtime.hpp"
 #endif
-
-#define GPU(name) hip##name
 
 namespace fst::gpu {
 
-constexpr DeviceKind kind = DeviceKind::rocm;
-constexpr const char* runtime_name = "HIP";
-using Properties = hipDeviceProp_t;
+/// Comes before any other call. Throws Error (unavailable) with the reason and the remedy.
+void load_runtime();
 
-/// "gfx942" of "gfx942:sramecc+:xnack-".
-inline std::string architecture_of(const Properties& properties) {
-  const std::string name = properties.gcnArchName;
-  return name.substr(0, name.find(':'));
+/// Its name and version, and its file if that is not part of the plug-in.
+std::string describe_runtime();
+
+std::vector<std::string> built_architectures();
+
+/// The reason and the remedy, for a GPU that this build has no kernels for.
+inline std::string no_kernels_for(const std::string& architecture) {
+  std::string built;
+  for (const std::string& each : built_architectures()) built += (built.empty() ? "" : ", ") + each;
+  return "this build has no kernels for " + architecture + ", only for " + built +
+         "; build fst again with -D" + architecture_option + "=" + architecture +
+         " and a compiler that knows it";
 }
 
-inline bool is_memory_of(int device, const void* address) {
-  hipPointerAttribute_t found{};
-  if (hipPointerGetAttributes(&found, address) != hipSuccess) return false;
-#if HIP_VERSION_MAJOR >= 6
-  const hipMemoryType type = found.type;
-#else
-  const hipMemoryType type = found.memoryType;
-#endif
-  return found.isManaged != 0 || (type == hipMemoryTypeDevice && found.device == device);
-}
-
-#ifdef __HIP__
-/// __syncthreads, spelled out because HIP 5's headers call a function that later device libraries lack.
-__device__ inline void sync_block() {
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
-  __builtin_amdgcn_s_barrier();
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
-}
-#endif
-
-/// Puts the thread's current device back.
-class KeepCurrentDevice {
- public:
-  KeepCurrentDevice() { static_cast<void>(hipGetDevice(&device_)); }
-  KeepCurrentDevice(const KeepCurrentDevice&) = delete;
-  ~KeepCurrentDevice() { static_cast<void>(hipSetDevice(device_)); }
-
- private:
-  int device_ = 0;
+struct Properties {
+  std::string name;
+  std::string architecture;  ///< "sm_90", "gfx942"
+  std::size_t total_bytes = 0;
+  std::string unbuilt;  ///< why this build has no kernels for it, and the remedy; empty if it has
 };
 
-}  // namespace fst::gpu
+Properties properties_of(int device);
 
-#else
+bool is_memory_of(int device, const void* address);
 
-#include <cuda.h>
-#include <cuda_runtime_api.h>
-#include <dlfcn.h>
-
-#define GPU(name) cuda##name
-
-namespace fst::gpu {
-
-constexpr DeviceKind kind = DeviceKind::cuda;
-constexpr const char* runtime_name = "CUDA";
-using Properties = cudaDeviceProp;
-
-inline std::string architecture_of(const Properties& properties) {
-  return "sm_" + std::to_string(properties.major) + std::to_string(properties.minor);
-}
-
-inline bool is_memory_of(int device, const void* address) {
-  cudaPointerAttributes found{};
-  if (cudaPointerGetAttributes(&found, address) != cudaSuccess) return false;
-  return found.type == cudaMemoryTypeManaged ||
-         (found.type == cudaMemoryTypeDevice && found.device == device);
-}
-
-#ifdef __CUDACC__
-__device__ inline void sync_block() { __syncthreads(); }
-#endif
-
-/// Puts the thread's current device back. It goes through the driver, because cudaSetDevice(0) on a thread
-/// that had no device would create a context on GPU 0.
-class KeepCurrentDevice {
- public:
-  KeepCurrentDevice() { driver().get(&context_); }
-  KeepCurrentDevice(const KeepCurrentDevice&) = delete;
-  ~KeepCurrentDevice() { driver().set(context_); }
-
- private:
-  struct Driver {
-    void* library = dlopen("libcuda.so.1", RTLD_NOW);  // the runtime has found a device, so it is there
-    decltype(&cuCtxGetCurrent) get = reinterpret_cast<decltype(get)>(dlsym(library, "cuCtxGetCurrent"));
-    decltype(&cuCtxSetCurrent) set = reinterpret_cast<decltype(set)>(dlsym(library, "cuCtxSetCurrent"));
-  };
-  static const Driver& driver() {
-    static const Driver functions;
-    return functions;
-  }
-
-  CUcontext context_ = nullptr;
+struct Kernels {
+  Kernel ops;
+  Kernel checksum;
 };
 
-}  // namespace fst::gpu
+/// Loads them on this device, which must be current, for the life of the process.
+Kernels load_kernels(int device);
 
-#endif
+/// Gives the status of this launch alone.
+GPU(Error_t) launch(Kernel kernel, unsigned blocks, void** arguments, GPU(Stream_t) stream);
+
+/// A runtime keeps each thread's last error, and HIP's is shared with the host program. So we judge each call
+/// by its own status, and clear the last error only when a call of ours has just put it there. An error that
+/// the host program left behind is then still there for it to find, and ours are not.
+inline bool succeeded(GPU(Error_t) status) {
+  if (status != GPU(Success)) static_cast<void>(GPU(GetLastError)());
+  return status == GPU(Success);
+}
+
+inline void check(GPU(Error_t) status, std::string_view action, Failure failure = Failure::system) {
+  if (succeeded(status)) return;
+  const std::string name = GPU(GetErrorName)(status);
+  const std::string text = GPU(GetErrorString)(status);
+  throw Error(failure, std::string(runtime_name) + " could not " + std::string(action) + ": " +
+                           (text == name ? name : text + " (" + name + ")"));
+}
+
+}  // namespace fst::gpu

@@ -9,18 +9,6 @@
 namespace fst {
 namespace {
 
-BackendInfo describe_backend(DeviceKind kind) {
-  BackendInfo info{.kind = kind};
-  try {
-    Backend& backend = backend_for(kind);
-    for (int i = 0, count = backend.device_count(); i < count; ++i)
-      info.devices.push_back(backend.describe(i));
-  } catch (const Error& error) {
-    info.unavailable = error.what();
-  }
-  return info;
-}
-
 EngineInfo describe_gds(const BackendInfo& gpus) {
   if (gpus.devices.empty()) return {Io::gds, "it needs a GPU", {}};
   try {

@@ -7,15 +7,19 @@
 #include <vector>
 
 #include "backends/backend.hpp"
+#include "sys/diagnostics.hpp"
 
 namespace fst {
 
 /// Loads its plug-in at the first call. Throws Error (unavailable) with the reason.
 Backend& backend_for(DeviceKind kind);
 
+/// Its devices, or the reason why it has none. Opens none of them.
+BackendInfo describe_backend(DeviceKind kind);
+
 struct DeviceChoice {
   std::vector<DeviceInfo> devices;  ///< a device named twice is here twice
-  std::string note;                 ///< why `auto` found no GPU
+  Diagnostics diagnostics;          ///< why `auto` took the CPU, or passed over a GPU
 };
 
 /// Resolves a --device value. Given a launcher's local rank, "auto" and a bare "cuda" or "rocm" mean all

@@ -88,7 +88,7 @@ void place_ranks(LoadSetup& setup, const std::optional<Launcher>& launcher) {
   const Stopwatch clock;
   DeviceChoice choice = choose_devices(options.device, launcher.has_value());
   setup.runtime_seconds = clock.seconds();
-  if (!choice.note.empty()) setup.diagnostics.note("no-gpu", choice.note);
+  setup.diagnostics.append(choice.diagnostics);
   setup.devices = std::move(choice.devices);
   const bool named = options.device.find(':') != std::string::npos;
   if (named && !launcher && setup.devices.size() > tp) {

@@ -115,12 +115,14 @@ std::string to_json(const SystemInfo& info) {
   json.field("cpus", info.cpus).key("backends").begin_array();
   for (const BackendInfo& backend : info.backends) {
     json.begin_object().field("name", name_of(backend.kind)).field("available", backend.unavailable.empty());
-    json.field("reason", unless_empty(backend.unavailable)).key("devices").begin_array();
+    json.field("reason", unless_empty(backend.unavailable)).field("runtime", unless_empty(backend.runtime));
+    json.field("architectures", backend.architectures).key("devices").begin_array();
     for (const DeviceInfo& device : backend.devices) {
       json.begin_object().field("device", name_of(device.id)).field("name", device.name);
       json.field("architecture", unless_empty(device.architecture))
           .field("pci_address", unless_empty(device.pci_address));
-      json.field("total_bytes", device.total_bytes).end();
+      json.field("total_bytes", device.total_bytes).field("available", device.unavailable.empty());
+      json.field("reason", unless_empty(device.unavailable)).end();
     }
     json.end().end();
   }

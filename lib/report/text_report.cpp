@@ -136,12 +136,15 @@ std::string to_text(const SystemInfo& info, bool color) {
   std::string out = fmt::format("{}, {}\n{}\n", style.bold(fmt::format("fst {}", version())),
                                 format_count(info.cpus, "usable CPU"), style.bold("Devices"));
   for (const BackendInfo& backend : info.backends) {
-    if (!backend.unavailable.empty())
-      out += labelled(style, name_of(backend.kind), style.yellow("unavailable") + ": " + backend.unavailable);
+    std::string state = backend.runtime;
+    if (!backend.unavailable.empty()) state = style.yellow("unavailable") + ": " + backend.unavailable;
+    if (!backend.architectures.empty()) state += "; built for " + join(backend.architectures);
+    if (!state.empty()) out += labelled(style, name_of(backend.kind), state);
     for (const DeviceInfo& device : backend.devices) {
       std::string text = fmt::format("{}, {}", printable(device.name), format_bytes(device.total_bytes));
       if (!device.architecture.empty())
         text += fmt::format(", {}, PCI {}", device.architecture, device.pci_address);
+      if (!device.unavailable.empty()) text += ", " + style.yellow("unavailable") + ": " + device.unavailable;
       out += labelled(style, name_of(device.id), text);
     }
   }

@@ -5,11 +5,15 @@ import signal
 import sys
 from typing import NoReturn
 
+from fstload._rocm import pythons_runtime
+
 
 def _become(command: str) -> NoReturn:
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
+    if (runtime := pythons_runtime()) and runtime.name.startswith("libamdhip64"):
+        os.environ.setdefault("ROCM_PATH", str(runtime.parents[1]))  # the machine may have no other
     path = os.path.join(os.path.dirname(__file__), "bin", command)
     os.execv(path, [path, *sys.argv[1:]])
 

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 from fstload import _core
 from fstload._errors import UsageError
+from fstload._results import warn
+from fstload._rocm import load_pythons_runtime
 
 Path: TypeAlias = "str | bytes | os.PathLike[str] | os.PathLike[bytes]"
 Paths: TypeAlias = "Path | Iterable[Path]"
@@ -38,6 +40,10 @@ def parse(options: Mapping[str, object]) -> _core.Options:
                 raise UsageError(f"{name} takes patterns, and no callable.")
             raise UsageError(f"{name} takes patterns or one callable, but not a list that holds a callable.")
         settings += [(name, _encode(item)) for item in values]
+    if "device" in options:
+        device = dict(settings).get("device", b"auto")
+        if not device.strip().lower().startswith((b"cpu", b"host", b"cuda", b"nvidia")):
+            load_pythons_runtime()
     return _core.options(settings)
 
 
@@ -103,10 +109,22 @@ def device_in_torch(device: object) -> str:
 
     text = f"cuda:{device}" if isinstance(device, int) else str(device).strip().lower()
     if text == "auto" and not torch.cuda.is_available():
+        _warn_of_unused_gpu(torch.__version__)
         return "cpu"
     if text == "cuda" and torch.cuda.is_available():
         text = f"cuda:{torch.cuda.current_device()}"
     return text.replace("cuda", "rocm") if torch.version.hip else text
+
+
+def _warn_of_unused_gpu(torch_version: str) -> None:
+    for node, vendor, platform in (("/dev/nvidiactl", "NVIDIA", "CUDA"), ("/dev/kfd", "AMD", "ROCm")):
+        if os.path.exists(node):
+            message = (
+                f"This machine has an {vendor} GPU that PyTorch {torch_version} does not see, so the device is "
+                f"the CPU. Install a {platform} build of PyTorch, or ask `fst-load --info` what hides the GPU. "
+                "device='cpu' chooses the CPU without this warning."
+            )
+            return warn([message])
 
 
 def _device_text(device: object) -> str:

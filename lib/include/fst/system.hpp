@@ -18,12 +18,15 @@ struct DeviceInfo {
   std::string architecture;  ///< "sm_90", "gfx942"; empty for the CPU
   std::string pci_address;
   std::uint64_t total_bytes = 0;
+  std::string unavailable{};  ///< why this build can't use it, and the remedy; empty if it can
 };
 
 struct BackendInfo {
   DeviceKind kind = DeviceKind::cpu;
   std::string unavailable;  ///< the reason; empty if it works
   std::vector<DeviceInfo> devices;
+  std::string runtime{};  ///< such as "HIP 7.1 from /opt/rocm/lib/libamdhip64.so.7"; empty if there is none
+  std::vector<std::string> architectures{};  ///< those that this build has kernels for
 };
 
 struct EngineInfo {

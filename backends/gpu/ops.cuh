@@ -1,29 +1,18 @@
 // Ops on the GPU: copies move 16 bytes a thread at any alignment, and conversions an element a thread.
+#pragma once
+
 #include "backends/gpu/tiles.cuh"
 #include "ops/numerics.hpp"
 
 namespace fst::gpu {
 namespace {
 
-constexpr unsigned ops_per_launch = 32;
-constexpr unsigned tile_units = 4 * block_threads;
-constexpr unsigned tile_elements = 16 * block_threads;
-
-FST_PORTABLE bool moves_bytes(const Op& op) { return op.is_byte_copy() || op.conversion == Conversion::zero; }
-
-/// Units are aligned in the destination, so an unaligned row touches one more.
-FST_PORTABLE unsigned units_per_row(const Op& op) {
-  const bool aligned =
-      (reinterpret_cast<std::uintptr_t>(op.dst) | (op.rows > 1 ? op.dst_pitch : 0)) % sizeof(Unit) == 0;
-  return (op.cols + sizeof(Unit) - 1) / sizeof(Unit) + (aligned ? 0 : 1);
-}
-
 __device__ void move_tile(const Op& op, unsigned tile) {
   constexpr int unit_bytes = sizeof(Unit);
   const bool zero = op.conversion == Conversion::zero;
   const unsigned row_units = units_per_row(op);
   const int cols = static_cast<int>(op.cols);
-  for (unsigned i = threadIdx.x; i < tile_units; i += block_threads) {
+  for (unsigned i = thread_index(); i < tile_units; i += block_threads) {
     const unsigned unit = tile * tile_units + i;
     const unsigned row = unit / row_units;
     if (row >= op.rows) return;
@@ -107,7 +96,7 @@ __device__ std::uint32_t block_peak(std::uint32_t peak) {
 __device__ std::uint32_t row_peak(const Op& op, unsigned row) {
   const std::byte* src = op.src + row * op.src_pitch - std::uint64_t{op.first_col} * element_bytes(op.from);
   std::uint32_t peak = 0;
-  for (unsigned col = threadIdx.x; col < op.matrix_cols; col += block_threads) {
+  for (unsigned col = thread_index(); col < op.matrix_cols; col += block_threads) {
     peak = max(peak, peak_bits(load_value(op.from, src, col).number));
   }
   return block_peak(peak);
@@ -120,10 +109,10 @@ __device__ void for_elements(const Op& op, unsigned tile, const Visit& visit) {
   const unsigned size = op.uses_row_peaks() ? op.cols : tile_elements;
   const unsigned block_cols = op.conversion == Conversion::make_scale ? 1 : op.grid.block_cols;
   unsigned row = 0;
-  unsigned col = tile * size + threadIdx.x;
+  unsigned col = tile * size + thread_index();
   std::uint64_t first_scale = 0;
-  for (unsigned i = threadIdx.x; i < size; i += block_threads, col += block_threads) {
-    if (col >= op.cols || i == threadIdx.x) {
+  for (unsigned i = thread_index(); i < size; i += block_threads, col += block_threads) {
+    if (col >= op.cols || i == thread_index()) {
       row += col / op.cols;
       col %= op.cols;
       if (row >= op.rows) return;
@@ -138,7 +127,7 @@ template <class T>
 __device__ void add_to_tally(T* total, T amount) {
   if (!block_any(amount != 0)) return;
   amount = block_reduce(amount, [](T a, T b) { return a + b; });
-  if (threadIdx.x == 0) atomicAdd(total, amount);
+  if (thread_index() == 0) atomicAdd(total, amount);
 }
 
 __device__ void cast_tile(const Op& op, unsigned tile) {
@@ -210,7 +199,7 @@ __device__ void find_peaks_tile(const Op& op, unsigned tile) {
   });
   if (!block_any(index != 0)) {  // one scale for the whole tensor: one atomic for the whole block
     peak = block_peak(peak);
-    if (threadIdx.x != 0) return;
+    if (thread_index() != 0) return;
   }
   raise(index, peak);
 }
@@ -227,9 +216,11 @@ __device__ void count_nonfinite_tile(const Op& op, unsigned tile) {
   add_to_tally(&op.tally->infinities, infinities);
 }
 
-__global__ void __launch_bounds__(block_threads) ops_kernel(const Batch<Op, ops_per_launch> batch) {
-  const unsigned item = batch.item_of(blockIdx.x);
-  const unsigned tile = blockIdx.x - batch.first_tile[item];
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(block_threads) fst_ops(const OpBatch batch) {
+  const unsigned item = batch.item_of(block_index());
+  const unsigned tile = block_index() - batch.first_tile[item];
   const Op op = batch.items[item];
   if (moves_bytes(op)) return move_tile(op, tile);
   switch (op.conversion) {
@@ -248,21 +239,6 @@ __global__ void __launch_bounds__(block_threads) ops_kernel(const Batch<Op, ops_
     case Conversion::count_nonfinite: return count_nonfinite_tile(op, tile);
     default: return cast_tile(op, tile);
   }
-}
-
-}  // namespace
-
-GPU(Error_t) launch_ops(std::span<const Op> ops, GPU(Stream_t) stream) {
-  const auto count_tiles = [](const Op& op) {
-    if (op.cols == 0) return 0U;
-    if (op.uses_row_peaks()) return op.rows;
-    const std::uint64_t work = std::uint64_t{op.rows} * (moves_bytes(op) ? units_per_row(op) : op.cols);
-    const unsigned size = moves_bytes(op) ? tile_units : tile_elements;
-    return static_cast<unsigned>((work + size - 1) / size);
-  };
-  return launch_in_batches<Op, ops_per_launch>(ops, count_tiles, [&](const auto& batch, unsigned tiles) {
-    ops_kernel<<<tiles, block_threads, 0, stream>>>(batch);
-  });
 }
 
 }  // namespace fst::gpu
