@@ -9,7 +9,7 @@ endif()
 list(REMOVE_DUPLICATES wanted)
 fst_find_hip_toolchain("${wanted}")
 
-set(remedy "Install ROCm or a newer clang with lld, or set ROCM_PATH or FST_HIP_COMPILER.")
+set(remedy "It needs clang 17 or later with lld, and clang 20 for gfx950: install those or ROCm, or set ROCM_PATH or FST_HIP_COMPILER.")
 # With FST_HIP on, architectures that the user named must all be there.
 if(NOT hip_archs OR (hip_objection AND FST_HIP_ARCHS AND NOT FST_HIP STREQUAL "AUTO"))
   fst_skip_plugin(HIP "${hip_objection}. ${remedy}")

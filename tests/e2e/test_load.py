@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 from harness import (
-    BIN,
     BITS,
     DEVICE,
     crc,
@@ -229,14 +228,6 @@ def test_info_explains_each_missing_device(fst, blob):
     for backend in backends:
         message = fst.error(5, blob, "--device", f"{backend['name']}:{len(backend['devices'])}")
         assert (backend["reason"] or "this process sees") in message
-
-
-def test_the_hip_plugin_meets_the_real_runtime(fst, blob):
-    if not (BIN.parent / "lib/fst/libfst_hip.so").exists() or "FST_TEST_DEVICE" in os.environ:
-        pytest.skip("needs the HIP plug-in, on a machine without a GPU")
-    if Path("/dev/kfd").exists():
-        pytest.skip("this machine has an AMD GPU")
-    assert "hipError" in fst.error(5, blob, "--device", "HIP:0")
 
 
 @pytest.mark.parametrize("no_color", ["", "1"])

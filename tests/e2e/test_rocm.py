@@ -55,10 +55,10 @@ def model(tmp_path):
     tensors = {
         f"model.layers.0.mlp.{name}_proj.weight": (
             "F32",
-            [4, 24],
+            shape,
             struct.pack("<96f", *(values.gauss(0, 1) for _ in range(96))),
         )
-        for name in ("up", "down")
+        for name, shape in (("up", [24, 4]), ("down", [4, 24]))
     }
     return write_safetensors(tmp_path / "model.safetensors", tensors, data_start=3)
 
@@ -144,8 +144,17 @@ def test_an_unbuilt_architecture_is_named_before_any_launch(fst, model, machine)
 
 @pytest.mark.parametrize(
     "function",
-    "ModuleLoadData ModuleGetFunction ModuleLaunchKernel Malloc MemcpyAsync HostRegister "
-    "EventRecord StreamWaitEvent StreamQuery".split(),
+    [
+        "ModuleLoadData",
+        "ModuleGetFunction",
+        "ModuleLaunchKernel",
+        "Malloc",
+        "MemcpyAsync",
+        "HostRegister",
+        "EventRecord",
+        "StreamWaitEvent",
+        "StreamQuery",
+    ],
 )
 def test_a_call_that_fails_once_is_never_missed(fst, model, machine, function):
     fault = machine(fault=f"hip{function} {1 if function in ('ModuleLoadData', 'HostRegister') else 2}")

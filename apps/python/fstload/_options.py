@@ -120,9 +120,9 @@ def _warn_of_unused_gpu(torch_version: str) -> None:
     for node, vendor, platform in (("/dev/nvidiactl", "NVIDIA", "CUDA"), ("/dev/kfd", "AMD", "ROCm")):
         if os.path.exists(node):
             message = (
-                f"This machine has an {vendor} GPU that PyTorch {torch_version} does not see, so the device is "
-                f"the CPU. Install a {platform} build of PyTorch, or ask `fst-load --info` what hides the GPU. "
-                "device='cpu' chooses the CPU without this warning."
+                f"This machine has an {vendor} GPU that PyTorch {torch_version} does not see, so the device "
+                f"is the CPU. Install a {platform} build of PyTorch, or ask `fst-load --info` what hides the "
+                "GPU. device='cpu' chooses the CPU without this warning."
             )
             return warn([message])
 
