@@ -8,7 +8,7 @@ fst_layer(ops USES sys LIBRARIES PkgConfig::libisal)
 fst_layer(backends USES ops options PUBLISHES system copy
   FOLDER ${PROJECT_SOURCE_DIR}/backends SOURCES ${PROJECT_SOURCE_DIR}/backends/host)
 fst_layer(devices USES backends)
-fst_layer(io USES options LIBRARIES PkgConfig::liburing PkgConfig::RapidJSON)
+fst_layer(io USES options LIBRARIES PkgConfig::liburing)
 fst_layer(checkpoint USES io LIBRARIES simdjson::simdjson)
 fst_layer(plan USES checkpoint ops PUBLISHES copy)
 fst_layer(schedule USES plan)

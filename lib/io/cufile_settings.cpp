@@ -1,11 +1,12 @@
 #include "io/cufile_settings.hpp"
 
-#include <rapidjson/document.h>
 #include <unistd.h>
 
 #include <optional>
 
 #include "sys/file.hpp"
+#include "sys/json.hpp"
+#include "sys/numbers.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
@@ -18,9 +19,8 @@ class CufileSettings {
     const std::string path = environment("CUFILE_ENV_PATH_JSON").value_or("/etc/cufile.json");
     if (access(path.c_str(), R_OK) != 0) return;
     try {
-      // Unlike the JSON of checkpoints, it has comments.
-      document_.Parse<rapidjson::kParseCommentsFlag | rapidjson::kParseIterativeFlag>(
-          read_text_file(path, MiB, Failure::unavailable).c_str());
+      document_ = parse_json_with_comments(read_text_file(path, MiB, Failure::unavailable), path,
+                                           Failure::unavailable);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): cuFile complains of it, if it is ever started
     }
   }
@@ -29,9 +29,9 @@ class CufileSettings {
     const std::string given = lower(environment(variable).value_or(""));
     if (given == "true" || given == "1") return true;
     if (given == "false" || given == "0") return false;
-    const rapidjson::Value* value = member(member(&document_, "properties"), property);
-    if (value == nullptr || !value->IsBool()) return std::nullopt;
-    return value->GetBool();
+    const Json* properties = document_.find("properties");
+    const Json* value = properties == nullptr ? nullptr : properties->find(property);
+    return value == nullptr ? std::nullopt : value->as_bool();
   }
 
   [[nodiscard]] bool forces_compatibility() const {
@@ -39,13 +39,7 @@ class CufileSettings {
   }
 
  private:
-  static const rapidjson::Value* member(const rapidjson::Value* object, const char* name) {
-    if (object == nullptr || !object->IsObject()) return nullptr;
-    const auto found = object->FindMember(name);
-    return found != object->MemberEnd() ? &found->value : nullptr;
-  }
-
-  rapidjson::Document document_;
+  Json document_;
 };
 
 }  // namespace

@@ -33,7 +33,8 @@ Check load_check(const ScratchModel& model, const char* kind, const std::string&
     expect(report.proof == Proof::recomputed, "the load was only {}", name_of(report.proof));
     // The next load may get the same memory, and must not find its results there already.
     if (report.ranks.front().device.kind != DeviceKind::cpu) bench::scrub(loaded.tensors());
-    return std::string(options.io == Io::gds ? describe_gds_mode(report.gds_native) : "");
+    return std::string(
+        options.io == Io::gds ? describe_gds_mode(report.ranks.front().device.kind, report.gds_native) : "");
   };
   return {std::string(trim(fmt::format("{} model {}", kind, flags))), run,
           options.io == Io::gds || options.direct == Direct::on};

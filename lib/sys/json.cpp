@@ -157,15 +157,17 @@ class JsonBuilder : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, JsonB
   std::size_t values_ = 0;  ///< that are held
 };
 
+template <unsigned MoreFlags = 0>
 Json parse_input(JsonInput& input, std::string_view origin, Failure failure, const JsonList* list) {
   rapidjson::SkipWhitespace(input);
-  if (input.Peek() != '{') {
+  if (input.Peek() != '{' && !(MoreFlags != 0 && input.Peek() == '/')) {
     const std::string_view start = trim(input.ahead()).substr(0, 40);
     fail(failure, "{} is {}. Restore it, or download it again.", printable(origin),
          start.empty() ? "empty" : "not a JSON object: it starts with " + quote(start));
   }
   JsonBuilder builder(input, list);
-  constexpr unsigned flags = rapidjson::kParseNanAndInfFlag | rapidjson::kParseNumbersAsStringsFlag;
+  constexpr unsigned flags =
+      rapidjson::kParseNanAndInfFlag | rapidjson::kParseNumbersAsStringsFlag | MoreFlags;
   rapidjson::ParseResult result = rapidjson::Reader().Parse<flags>(input, builder);
   // RapidJSON takes a NUL byte for the end of the text.
   if (!result.IsError() && !input.ahead().empty())
@@ -221,6 +223,11 @@ std::optional<bool> Json::as_bool() const {
 Json parse_json(std::string_view text, std::string_view origin, Failure failure) {
   JsonInput input(text);
   return parse_input(input, origin, failure, nullptr);
+}
+
+Json parse_json_with_comments(std::string_view text, std::string_view origin, Failure failure) {
+  JsonInput input(text);
+  return parse_input<rapidjson::kParseCommentsFlag>(input, origin, failure, nullptr);
 }
 
 Json read_json_file(const std::string& path, std::uint64_t limit_bytes, Failure failure) {

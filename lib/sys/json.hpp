@@ -41,6 +41,8 @@ struct Json {
 /// Parses an object; anything else throws `failure`, naming `origin`. Python's NaN and Infinity are numbers.
 Json parse_json(std::string_view text, std::string_view origin, Failure failure);
 
+Json parse_json_with_comments(std::string_view text, std::string_view origin, Failure failure);
+
 /// parse_json of read_text_file.
 Json read_json_file(const std::string& path, std::uint64_t limit_bytes, Failure failure);
 
