@@ -3,7 +3,7 @@
 set(fst_hip_folder ${CMAKE_CURRENT_LIST_DIR})
 set(fst_hip_usual_archs gfx90a gfx942 gfx950 gfx1100 gfx1101 gfx1200 gfx1201)
 
-# HIP 5.2 to 7 all read version 5 of code objects, while newer compilers default to one that only 6.4 on reads.
+# Every HIP 6 and 7 reads version 5 of code objects. Newer compilers default to one that early HIP 6 can't.
 # No fused multiply-add, so that the host and the GPUs round alike.
 set(fst_hip_flags -x hip --cuda-device-only --no-gpu-bundle-output -nogpuinc -nogpulib -mcode-object-version=5
   -ffp-contract=off)

@@ -21,8 +21,8 @@ Runtime bind_runtime() {
   const auto bind = [&]<class Function>(Function*& function, const char* name) {
     function = reinterpret_cast<Function*>(dlsym(library.handle, name));
     if (function != nullptr) return;
-    throw Error(Failure::unavailable, "the HIP runtime " + library.path + " lacks " + name +
-                                          "; fst knows those of ROCm 5, 6 and 7");
+    throw Error(Failure::unavailable,
+                "the HIP runtime " + library.path + " lacks " + name + "; use that of ROCm 6 or 7");
   };
 #define FST_BIND(name, type) bind(hip::name, "hip" #name);
   FST_HIP_FUNCTIONS(FST_BIND)
@@ -114,7 +114,8 @@ Kernels load_kernels(int device) {
   const CodeObject* code = code_for(target);
   if (code == nullptr) throw Error(Failure::unavailable, no_kernels_for(std::string(processor_of(target))));
   hip::Module_t module = nullptr;
-  check(hip::ModuleLoadData(&module, code->image), "load the kernels");
+  check(hip::ModuleLoadData(&module, code->image),
+        "load the kernels, for which " + describe_runtime() + " may be too old");
   Kernels kernels{};
   check(hip::ModuleGetFunction(&kernels.ops, module, "fst_ops"), "find the copy kernel");
   check(hip::ModuleGetFunction(&kernels.checksum, module, "fst_checksum"), "find the checksum kernel");

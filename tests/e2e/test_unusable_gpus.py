@@ -10,7 +10,7 @@ import sys
 
 import pytest
 from harness import BIN, DEVICE, Fst, copy_library, write_safetensors
-from hip_runtimes import needs_plugin
+from hip_runtimes import ROOT, needs_plugin
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="needs a machine without a GPU")
 
@@ -98,3 +98,21 @@ def test_a_pytorch_that_does_not_see_the_gpu(machine, tmp_path):
     command = [*machine(nodes={"kfd": 0o666}), sys.executable, "-c", script]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.stdout == "cpu\n" and "LoadWarning" in done.stderr and "ROCm build of PyTorch" in done.stderr
+
+
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs CUDA's headers")
+def test_which_nvidia_gpus_a_build_can_serve(tmp_path):
+    program = tmp_path / "verdict"
+    includes = [f"-I{ROOT / folder}" for folder in (".", "lib", "lib/include")]
+    without_the_rest = ["-cudart", "none", "-Xcompiler", "-ffunction-sections", "-Xlinker", "--gc-sections"]
+    source = ROOT / "tests/cuda/verdict.cpp"
+    subprocess.run(["nvcc", "-std=c++20", *includes, *without_the_rest, source, "-o", program], check=True)
+
+    def verdict(option, gpu):
+        return subprocess.check_output([program, option, gpu[:-1], gpu[-1]], text=True)
+
+    gpus = ["75", "80", "89", "90", "120"]
+    assert [gpu for gpu in gpus if verdict("all-major", gpu)] == ["75"]  # PTX serves the later ones
+    assert [gpu for gpu in gpus if verdict("native", gpu)] == ["75", "120"]
+    message = verdict("native", "120")
+    assert "no kernels for sm_120, only for sm_80, sm_90" in message and "-DFST_CUDA_ARCH=sm_120" in message

@@ -136,6 +136,7 @@ hipError_t hipMemGetInfo(std::size_t* free, std::size_t* total) {
 }
 
 hipError_t hipMalloc(void** memory, std::size_t bytes) {
+  if (bytes > total_bytes) return answer(__func__, hipErrorOutOfMemory);
   *memory = std::memset(std::aligned_alloc(256, (bytes + 255) / 256 * 256), 0xa5, bytes);
   const std::lock_guard lock(mutex);
   allocations[static_cast<char*>(*memory)] = {bytes, current};
