@@ -32,11 +32,25 @@ std::string some_names(std::span<const std::string_view> names) {
 
 void refuse_if_quantized(const Layer& layer) {
   const SourceTensor& weight = *layer.weight;
-  if (is_float(weight.dtype) && !layer.has(Role::scale) && !layer.has(Role::factor)) return;
+  if (is_float(weight.dtype) && !layer.has(Role::scale) && !layer.has(Role::factor) && !is_packed(layer))
+    return;
   fail(Failure::usage,
        "--quantize cannot convert {}: it is {}{}, so it is quantised already. Start from unquantised "
        "weights, or make some with --dequantize --save.",
        quote(weight.name), name_of(weight.dtype), is_float(weight.dtype) ? " with a scale" : "");
+}
+
+/// A save replaces the quantization_config, without which some models' float weights are wrong.
+void refuse_quantization_at_run_time(const LayoutState& state) {
+  const std::string method = state.config.unknown_quantization();
+  if (method.empty() && !rotates_activations(state.config)) return;
+  fail(Failure::usage,
+       "{} cannot be saved quantised: that would replace its quantization_config, {}. Start from an "
+       "unquantised model or, if these weights are right without it, remove it from config.json.",
+       printable(state.catalog.label),
+       method.empty()
+           ? "whose transforms rotate activations"
+           : fmt::format("whose method {} may change the weights as the model runs", quote(method)));
 }
 
 class Converter {
@@ -82,11 +96,11 @@ class Converter {
                        "--quantize found no linear weights. Name them in --rules, with \"linear\": true.");
     }
     if (dequantizer_ && !dequantizer_->unscaled().empty()) {
-      diagnostics.warn(
-          "scale-missing",
-          fmt::format("--dequantize left these INT8 weights as they are, as they have no scale: {}.",
-                      some_names(dequantizer_->unscaled())),
-          dequantizer_->unscaled()[0]);
+      diagnostics.warn("scale-missing",
+                       fmt::format("--dequantize left these integer weights as they are, as they have no "
+                                   "scale that fst knows: {}.",
+                                   some_names(dequantizer_->unscaled())),
+                       dequantizer_->unscaled()[0]);
     }
     if (!in_f32_.empty()) {
       diagnostics.note("kept-f32",
@@ -128,8 +142,12 @@ class Converter {
           is_linear(*layer, vocabulary) || (for_engines && !options_.guess && is_stack_of_experts(*layer));
       to_quantize_[index] = linear && !is_kept(layer->weight->name);
       // The saved config describes one quantisation, so none may be left of another.
-      if (for_engines && (is_scaled(*layer) || is_packed(*layer))) refuse_if_quantized(*layer);
+      if (for_engines &&
+          (is_scaled(*layer) || is_packed(*layer) || holds_codes(*layer->weight, role, state_.config))) {
+        refuse_if_quantized(*layer);
+      }
     }
+    if (!options_.save.empty()) refuse_quantization_at_run_time(state_);
     if (for_engines) spare_what_engines_need(state_, to_quantize_);
     if (!options_.save.empty()) list_unquantized_layers(state_, to_quantize_);
   }
@@ -149,6 +167,7 @@ class Converter {
   void cast(ConvertedTensor& tensor) {
     DType target = *options_.dtype;
     if (tensor.dtype == target || is_kept(tensor.name)) return;
+    if (is_weight(tensor.role) && is_packed(*tensor.layer) && state_.planner == Planner::current) return;
     // BF16 has no digits that F16 lacks, so it is cast like the rest.
     if (kept_in_f32_ && tensor.dtype != DType::bf16 && kept_in_f32_->covers(tensor.name)) {
       target = DType::f32;

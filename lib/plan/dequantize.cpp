@@ -68,6 +68,17 @@ bool is_fp8_marker(const SourceTensor& tensor) {
   return is_fp8(tensor.dtype) && tensor.bytes <= 2 && tensor.name.ends_with("scaled_fp8");
 }
 
+bool holds_codes(const SourceTensor& tensor, Role role, const ModelConfig& config) {
+  return is_weight(role) && (tensor.dtype == DType::i8 || tensor.dtype == DType::u8) &&
+         tensor.shape.size() == 2 && !config.quantization_method().empty();
+}
+
+bool rotates_activations(const ModelConfig& config) {
+  return any_quantization_setting(config.json(), [](std::string_view key, std::string_view value) {
+    return key == "location" && (value == "input" || value == "output");
+  });
+}
+
 Dequantizer::Dequantizer(const LayoutState& state)
     : state_(state), block_(state.config.block()), symmetric_(state.config.symmetric()) {
   if (state.planner == Planner::release_0_1) return;
@@ -75,10 +86,7 @@ Dequantizer::Dequantizer(const LayoutState& state)
   scales_are_exponents_ = any_quantization_setting(config, [](std::string_view, std::string_view value) {
     return value.starts_with("mxfp8") || value.ends_with("e8m0");
   });
-  // The transforms of compressed-tensors that run with the model need not be stored.
-  rotates_activations_ = any_quantization_setting(config, [](std::string_view key, std::string_view value) {
-    return key == "location" && (value == "input" || value == "output");
-  });
+  rotates_activations_ = rotates_activations(state.config);
   find_companions();
 }
 
@@ -127,7 +135,12 @@ void Dequantizer::convert_weight(ConvertedTensor& tensor) {
   if (!is_scaled(layer)) {
     if (is_fp8(tensor.dtype) && layer.weight->bytes > 0)
       refuse("the checkpoint has no scale for it, such as a weight_scale");
-    if (tensor.dtype == DType::i8 && tensor.name.ends_with("weight")) unscaled_.push_back(tensor.name);
+    const bool is_codes = holds_codes(state_.catalog.tensors[tensor.source], tensor.role, state_.config);
+    // The saved config would name no quantisation, and an engine would take the codes for weights.
+    if (is_codes && !state_.options.save.empty())
+      refuse("it is in a format that fst doesn't know, which the saved config would no longer name");
+    if (is_codes || (tensor.dtype == DType::i8 && tensor.name.ends_with("weight")))
+      unscaled_.push_back(tensor.name);
     return;
   }
   if (layer.has(Role::zero_point) && !symmetric_) refuse("it has zero points, so it may be asymmetric");

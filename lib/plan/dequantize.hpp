@@ -14,6 +14,12 @@ namespace fst::plan {
 /// ComfyUI's sign that a model's FP8 weights have scales. It is FP8 itself, and its values mean nothing.
 bool is_fp8_marker(const SourceTensor& tensor);
 
+/// Whether this is a matrix of bytes in a model whose config names a quantisation, of whatever format.
+bool holds_codes(const SourceTensor& tensor, Role role, const ModelConfig& config);
+
+/// Whether the config has compressed-tensors' transforms that run with the model. They need not be stored.
+bool rotates_activations(const ModelConfig& config);
+
 class Dequantizer {
  public:
   explicit Dequantizer(const LayoutState& state);
@@ -22,7 +28,7 @@ class Dequantizer {
   /// throws Error (usage).
   bool convert(ConvertedTensor& tensor);
 
-  /// The INT8 weights that were left as they are, for lack of a scale.
+  /// The integer weights that were left as they are, for lack of a scale.
   [[nodiscard]] const std::vector<std::string_view>& unscaled() const { return unscaled_; }
 
  private:

@@ -56,9 +56,11 @@ bool is_scaled(const Layer& layer) {
 }
 
 bool is_packed(const Layer& layer) {
-  if (layer.weight == nullptr || is_float(layer.weight->dtype)) return false;
-  return layer.has(Role::qweight) || layer.has(Role::opaque) ||
-         (layer.scale != nullptr && !is_scaled(layer)) || (layer.has(Role::packed) && layer.scale != nullptr);
+  if (layer.weight == nullptr) return false;
+  if (layer.has(Role::opaque)) return true;  // for FSDP, bitsandbytes keeps its codes in tensors of floats
+  if (is_float(layer.weight->dtype)) return false;
+  return layer.has(Role::qweight) || (layer.scale != nullptr && !is_scaled(layer)) ||
+         (layer.has(Role::packed) && layer.scale != nullptr);
 }
 
 std::optional<BlockSize> format_block(const Layer& layer, const std::optional<BlockSize>& configured) {
