@@ -22,6 +22,10 @@ fst_layer(api USES load PUBLISHES fst)
 fst_layer(bench USES devices checkpoint report PUBLISHES fst)
 fst_layer(selftest USES bench)
 
+if(FST_SANITIZE MATCHES undefined)
+  # RapidJSON's stack adds to its null pointer before it first allocates.
+  target_compile_options(fst_sys PRIVATE -fno-sanitize=pointer-overflow)
+endif()
 # No fused multiply-add, so that the host and the GPUs round alike.
 target_compile_options(fst_backends PRIVATE -ffp-contract=off -fno-trapping-math -fopenmp-simd $<$<CONFIG:Release>:-O3>)
 # These spend their time in the layers below and in the kernel, so more optimising would only slow the build.

@@ -181,7 +181,9 @@ class Blocks {
     const Components module = components_of(parent_of(tensor.layer->name), storage_);
     if (tensor.rule == nullptr && !is_float(tensor.dtype) && cuts(state_.rules.rule_of(module)))
       refuse_to_split(tensor, "its layer is stored in a format that the rules don't know");
-    replicated_.add(block_around(tensor.layer->name), tensor.name);
+    // A matrix that lies in no module is a part of no block.
+    if (!parent_of(tensor.layer->name).empty())
+      replicated_.add(block_around(tensor.layer->name), tensor.name);
   }
 
   void warn() const {
