@@ -21,9 +21,13 @@ endfunction()
 # needs a whole ROCm tree.
 function(fst_compile_kernels output architecture)
   set(source ${CMAKE_CURRENT_SOURCE_DIR}/gpu/kernels.cu)
-  add_custom_command(OUTPUT ${output} DEPENDS ${source} DEPFILE ${output}.d
+  # Named here because clang 22 and later write no dependency file for device code. A test checks the list.
+  set(headers cuda/intrinsics.cuh hip/intrinsics.cuh gpu/batch.hpp gpu/checksum.cuh gpu/ops.cuh gpu/tiles.cuh
+    ../lib/include/fst/dtype.hpp ../lib/ops/crc_math.hpp ../lib/ops/numerics.hpp ../lib/ops/op.hpp
+    ../lib/ops/portable.hpp)
+  add_custom_command(OUTPUT ${output} DEPENDS ${source} ${headers}
     COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${ARGN} -std=c++20 -O3 "-I$<JOIN:${plugin_headers},;-I>"
-            -MD -MF ${output}.d -c ${source} -o ${output}
+            -c ${source} -o ${output}
     COMMENT "Building the kernels for ${architecture}" COMMAND_EXPAND_LISTS VERBATIM)
 endfunction()
 

@@ -2,9 +2,10 @@
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
-from hip_runtimes import ROOT
+from hip_runtimes import ROOT, compile_with
 
 CMAKE = shutil.which("cmake")
 pytestmark = pytest.mark.skipif(CMAKE is None, reason="needs CMake")
@@ -20,11 +21,12 @@ def write_compiler(path, refuses="nothing", error="unsupported HIP gpu architect
 
 @pytest.fixture
 def configure(tmp_path):
-    """Runs backends/CMakeLists.txt as a script, whose commands that make targets do nothing."""
+    """Runs backends/CMakeLists.txt as a script, whose commands make no targets and note the last rule."""
     idle = "add_library target_include_directories target_link_libraries target_link_options "
-    idle += "target_compile_definitions set_target_properties set_source_files_properties add_custom_command"
+    idle += "target_compile_definitions set_target_properties set_source_files_properties"
     script = "cmake_minimum_required(VERSION 3.25)\n"
     script += "".join(f"function({name})\nendfunction()\n" for name in idle.split())
+    script += 'function(add_custom_command)\nfile(WRITE rule "${ARGV}")\nendfunction()\n'
     script += f"set(CMAKE_CURRENT_SOURCE_DIR {ROOT}/backends)\ninclude({ROOT}/backends/CMakeLists.txt)\n"
     (tmp_path / "configure.cmake").write_text(script)
 
@@ -63,6 +65,19 @@ def test_an_architecture_that_the_compiler_lacks_is_an_error_only_if_it_was_dema
     assert "cannot build gfx950 (unsupported HIP gpu architecture)" in output
     status, output = configure(*options, "-DFST_HIP_ARCHS=gfx942;gfx950")
     assert status != 0 and "cannot build gfx950" in output
+
+
+@pytest.mark.parametrize("vendor", [["-D__HIP__", "-D__clang_major__=20"], []], ids=["hip", "cuda"])
+def test_the_kernels_are_built_again_after_a_change_to_any_header(configure, tmp_path, vendor):
+    """clang 22 ignores -MD for them, and kernels that are older than their plug-in give wrong results."""
+    configure(f"-DFST_HIP_COMPILER={write_compiler(tmp_path / 'clang++')}")
+    rule = (tmp_path / "rule").read_text().split(";")
+    named = {
+        (ROOT / "backends" / name).resolve() for name in rule[rule.index("DEPENDS") : rule.index("COMMAND")]
+    }
+    compile_with("-xc++", *vendor, "-MM", "-MF", tmp_path / "used", ROOT / "backends/gpu/kernels.cu")
+    used = {Path(word).resolve() for word in (tmp_path / "used").read_text().split()[1:] if word != "\\"}
+    assert ROOT / "lib/ops/op.hpp" in used and used <= named
 
 
 def test_an_old_clang_leaves_the_plugin_out_with_a_reason(configure):
