@@ -68,7 +68,9 @@ std::vector<Check> load_checks(const LoadModels& models, const std::string& devi
     checks.push_back(load_check(models.bf16, "BF16", device, flags));
   for (const char* flags : {"--dequantize", "--fp8 fnuz --tp 2"})
     checks.push_back(load_check(models.fp8, "FP8", device, flags));
-  if (device != "cpu") checks.push_back(load_check(models.bf16, "BF16", device, "--io gds"));
+  // A slot that the drive fills again must not be read from the GPU's cache.
+  if (device != "cpu")
+    checks.push_back(load_check(models.bf16, "BF16", device, "--io gds --chunk-size 64KiB"));
   return checks;
 }
 

@@ -44,7 +44,7 @@ def test_every_usable_gpu_is_tested_alone_and_with_the_others(folder):
     assert "--verify full on cuda:0, cuda:2, cuda:3\n" in report and "across cuda:0,2,3\n" in report
     assert "device cuda:1 (sm_90) cannot be used: it is reserved" in report
     held = rows(report, "ok")
-    assert "FP8 model --tp 4 --dequantize" in held and "BF16 model --io gds" in held
+    assert "FP8 model --tp 4 --dequantize" in held and "BF16 model --io gds --chunk-size 64KiB" in held
     assert re.search(r"GB/s in .*% of the bus's [\d.]+ GB/s", held["--device cuda:0,2,3 --tp 4"])
     assert "named cannot be used" in self_test(folder, 5, "--parts", "loads", device="cuda:0,1", env=machine)
 
