@@ -8,7 +8,8 @@ namespace fst::gpu {
 /// The kernels for one kind of GPU, as an ELF file within the plug-in.
 struct CodeObject {
   std::string_view target;  ///< "gfx942", or with features, "gfx942:xnack-"
-  const void* image;
+  const char* begin;
+  const char* end;
 };
 
 /// The build writes its definition, from code_objects.cpp.in.

@@ -53,11 +53,22 @@ std::vector<Path> folders_of(const char* variable) {
   return folders;
 }
 
+/// Those of TheRock's wheels whose command is on PATH, which is how the build finds them too.
+std::vector<Path> wheel_roots() {
+  std::vector<Path> roots;
+  for (const Path& scripts : folders_of("PATH")) {
+    if (std::error_code ignored; !std::filesystem::exists(scripts / "rocm-sdk", ignored)) continue;
+    for (const Path& python : versions_in(scripts / "../lib", "python"))
+      roots.push_back(python / "site-packages/_rocm_sdk_core");
+  }
+  return roots;
+}
+
 /// In order of preference: what the user named, AMD's packages, and last the distribution's, which are older.
 std::vector<Path> installed_runtimes() {
   std::vector<Path> folders = folders_of("LD_LIBRARY_PATH");
   for (const auto& roots :
-       {folders_of("ROCM_PATH"), std::vector<Path>{"/opt/rocm", "/opt/rocm/core"},
+       {folders_of("ROCM_PATH"), wheel_roots(), std::vector<Path>{"/opt/rocm", "/opt/rocm/core"},
         versions_in("/opt/rocm", "core-"), versions_in("/opt", "rocm-"), folders_of("CONDA_PREFIX")}) {
     for (const Path& root : roots) folders.push_back(root / "lib");
   }

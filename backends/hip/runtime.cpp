@@ -113,8 +113,11 @@ Kernels load_kernels(int device) {
   const std::string target = target_of(read_properties(device));
   const CodeObject* code = code_for(target);
   if (code == nullptr) throw Error(Failure::unavailable, no_kernels_for(std::string(processor_of(target))));
+  // Given an address within our file, HIP 6 opens that file again, and fails if its path has a space or it
+  // has been removed. The copy lives as long as the module, which may point into it.
+  const auto& image = *new std::vector<char>(code->begin, code->end);
   hip::Module_t module = nullptr;
-  check(hip::ModuleLoadData(&module, code->image),
+  check(hip::ModuleLoadData(&module, image.data()),
         "load the kernels, for which " + describe_runtime() + " may be too old");
   Kernels kernels{};
   check(hip::ModuleGetFunction(&kernels.ops, module, "fst_ops"), "find the copy kernel");

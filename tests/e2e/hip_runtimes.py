@@ -69,5 +69,5 @@ class StandIns(dict):
 
 def built_architectures():
     return sorted(
-        {name.decode() for name in re.findall(rb"amdgcn-amd-amdhsa--(gfx[0-9a-f]+)", PLUGIN.read_bytes())}
+        {name.decode() for name in re.findall(rb"amdgcn-amd-amdhsa-\w*-(gfx[0-9a-f]+)", PLUGIN.read_bytes())}
     )

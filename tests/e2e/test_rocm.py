@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import DEVICE, write_safetensors
+from harness import DEVICE, copy_library, write_safetensors
 from hip_runtimes import (
     HEADERS,
     PLUGIN,
@@ -121,6 +121,25 @@ def test_rocm_path_names_the_runtime_and_a_broken_one_is_passed_over(fst, machin
     (tmp_path / "libamdhip64.so.9").write_text("no library")
     environment = machine() | {"LD_LIBRARY_PATH": str(tmp_path), "ROCM_PATH": str(stand_ins[NEWEST].parent)}
     assert str(stand_ins[NEWEST]) in rocm_info(fst, environment)["runtime"]
+
+
+def test_therocks_wheels_serve_where_their_command_is_on_the_path(fst, machine, stand_ins, tmp_path):
+    """The build takes their compiler then, and such a machine may have no other ROCm."""
+    wheel = shutil.copytree(stand_ins[NEWEST], tmp_path / "lib/python3.12/site-packages/_rocm_sdk_core/lib")
+    (tmp_path / "bin").mkdir()
+    search = {"LD_LIBRARY_PATH": "", "ROCM_PATH": "", "PATH": f"{tmp_path}/bin/:{os.environ['PATH']}"}
+    assert str(tmp_path) not in str(rocm_info(fst, machine() | search)["runtime"])
+    (tmp_path / "bin/rocm-sdk").touch()
+    found = rocm_info(fst, machine() | search)["runtime"].partition(" from ")[2]
+    assert wheel.samefile(Path(found).parent)
+
+
+def test_the_plugin_may_lie_in_a_folder_with_a_space_in_its_name(fst, model, machine, tmp_path):
+    (plugins := tmp_path / "my tools/fst").mkdir(parents=True)
+    shutil.copy(PLUGIN, plugins)
+    environment = machine(min(HEADERS, default=5))
+    environment["LD_LIBRARY_PATH"] += ":" + copy_library(plugins.parent)["LD_LIBRARY_PATH"]
+    assert fst.report(model, "--device", "rocm:0", env=environment)["proof"] == "verified"
 
 
 def test_an_unbuilt_architecture_is_named_before_any_launch(fst, model, machine):

@@ -11,8 +11,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <map>
 #include <mutex>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -76,6 +78,21 @@ const Allocation* allocation_at(const void* address) {
   const auto found = allocations.lower_bound(static_cast<const char*>(address));
   return found != allocations.end() && address < found->first + found->second.bytes ? &found->second
                                                                                     : nullptr;
+}
+
+/// Before HIP 7, an image within a mapped file makes the runtime open that file, by its name up to any space.
+bool can_reopen_file_at(const void* image) {
+  const auto address = reinterpret_cast<std::uintptr_t>(image);
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    std::uintptr_t begin = 0, end = 0;
+    char dash = 0;
+    std::string skipped, inode, path;
+    std::istringstream(line) >> std::hex >> begin >> dash >> end >> skipped >> skipped >> skipped >> inode >>
+        path;
+    if (address >= begin && address < end) return inode == "0" || std::ifstream(path).is_open();
+  }
+  return true;
 }
 
 }  // namespace
@@ -205,9 +222,10 @@ hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
   const std::string& target = gpus.at(current);
   if (!bytes.starts_with(ELFMAG) || header->e_machine != EM_AMDGPU || header->e_type != ET_DYN ||
       header->e_ident[EI_ABIVERSION] != hsa_version_5 ||
-      bytes.find("amdgcn-amd-amdhsa--" + target.substr(0, target.find(':'))) == std::string_view::npos) {
+      bytes.find("-" + target.substr(0, target.find(':'))) == std::string_view::npos) {
     std::abort();
   }
+  if (HIP_VERSION_MAJOR < 7 && !can_reopen_file_at(image)) return answer(__func__, hipErrorFileNotFound);
   *module = new ihipModule_t{current, bytes};
   return answer(__func__);
 }
