@@ -75,11 +75,13 @@ def test_shared_memory_does_not_give_way_as_the_page_cache_does(tmp_path, kind):
 
 def test_bookkeeping_is_counted_and_refused_before_it_is_taken(tmp_path):
     arguments = [tiny_tensors(tmp_path, 2000), "--tp", 128, "--stream", "--threads", 2, "--queue-depth", 1]
-    messages = [in_cgroup(tmp_path, limit=most).error(1, *arguments) for most in [20, 55]]
-    assert_mentions(messages[0], "A plan of 256,000 pieces does not fit", "--rank")
-    assert_mentions(messages[1], "bookkeeping for 256,000 tensors does not fit", "--rank")
+    counted, limit = 0, 20
+    for refusal in ["A plan of 256,000 pieces does not fit", "bookkeeping for 256,000 tensors does not fit"]:
+        message = in_cgroup(tmp_path, limit=limit).error(1, *arguments)
+        assert_mentions(message, refusal, "--rank")
+        counted += int(re.search(r"needs .*? \((\d+) bytes", message)[1])
+        limit = counted // MIB + 1  # just enough to get past this refusal
     in_cgroup(tmp_path, limit=20).report(*arguments, "--rank", 5)
-    counted = sum(int(re.search(r"needs .*? \((\d+) bytes", message)[1]) for message in messages)
     assert peak_memory(tmp_path, *arguments) < counted + 24 * MIB < 150 * MIB
 
 
