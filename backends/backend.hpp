@@ -13,6 +13,7 @@
 
 #include "fst/copy.hpp"
 #include "fst/system.hpp"
+#include "ops/frame.hpp"
 #include "ops/op.hpp"
 
 namespace fst {
@@ -29,6 +30,10 @@ class Queue {
   /// The ops of one call may run in any order, or at once.
   virtual void run(std::span<const Op> ops) = 0;
   virtual void checksum(std::span<const Region> regions) = 0;
+
+  /// Unpacks each frame, and checks the CRC of what it wrote. Whatever a frame holds, it reads and writes
+  /// only that frame's own bytes.
+  virtual void unpack(const Unpacking& unpacking, std::span<const Frame> frames) = 0;
 
   /// Waits for all that was queued.
   virtual void finish() = 0;
@@ -89,8 +94,8 @@ class Backend {
   virtual std::shared_ptr<Device> open(int index) = 0;
 };
 
-/// Changes with anything in this file or op.hpp.
-constexpr int backend_abi_version = 3;
+/// Changes with anything in this file, op.hpp or frame.hpp.
+constexpr int backend_abi_version = 4;
 
 }  // namespace fst
 

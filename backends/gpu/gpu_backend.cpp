@@ -107,6 +107,10 @@ class GpuQueue final : public Queue {
                      own_stream());
   }
 
+  void unpack(const Unpacking& /*unpacking*/, std::span<const Frame> /*frames*/) override {
+    throw Error(Failure::unavailable, "this back end can't unpack");
+  }
+
   void finish() override {
     if (last_ == Last::nothing) return;
     const OnDevice on(shared_.index);

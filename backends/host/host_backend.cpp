@@ -11,6 +11,7 @@
 #include <cstring>
 
 #include "ops/crc.hpp"
+#include "ops/packing.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
 #include "sys/numbers.hpp"
@@ -32,6 +33,15 @@ class HostQueue final : public Queue {
   }
   void checksum(std::span<const Region> regions) override {
     for (const Region& region : regions) std::atomic_ref(*region.sum) ^= crc_term(region);
+  }
+  void unpack(const Unpacking& unpacking, std::span<const Frame> frames) override {
+    for (const Frame& frame : frames) {
+      const std::span into(unpacking.unpacked + frame.to, frame.bytes);
+      const bool is_sound =
+          unpack_frame(frame.packing, {unpacking.packed + frame.from, frame.packed_bytes}, into) &&
+          crc_extend(0, into) == frame.crc;
+      if (!is_sound) *unpacking.fault = std::max(*unpacking.fault, frame.to + 1);
+    }
   }
   void finish() override {}
 };

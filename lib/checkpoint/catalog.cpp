@@ -89,6 +89,7 @@ void add_to_catalog(std::vector<Header>& headers, const std::string& prefix, Cat
     } else {
       std::ranges::move(std::exchange(header.tensors, {}), std::back_inserter(catalog.tensors));
     }
+    if (header.frames) catalog.packed[catalog.files.size()] = header.frames;
     catalog.files.push_back(std::move(header.file));
     catalog.diagnostics.append(header.diagnostics);
     catalog.metadata.push_back(header.has_metadata ? std::optional(std::move(header.metadata))
@@ -111,6 +112,12 @@ void refuse_repeated_names(const Catalog& catalog) {
 }
 
 }  // namespace
+
+std::unique_ptr<FileHandle> Catalog::open_data(std::uint32_t file) const {
+  std::unique_ptr<FileHandle> handle = source->reopen(files[file]);
+  if (!packed.contains(file)) return handle;
+  return make_unpacking_handle(std::move(handle), packed.at(file), files[file].path);
+}
 
 Catalog open_catalog(const std::vector<std::string>& paths, const Options& options) {
   Catalog catalog;

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "checkpoint/packed.hpp"
 #include "checkpoint/save_metadata.hpp"
 #include "fst/options.hpp"
 #include "io/source.hpp"
@@ -21,7 +23,7 @@ struct SourceTensor {
   DType dtype = DType::u8;
   std::vector<std::uint64_t> shape;
   std::uint32_t file = 0;
-  std::uint64_t offset = 0;  ///< from the start of the file
+  std::uint64_t offset = 0;  ///< from the start of the file or, if that is packed, of its unpacked data
   std::uint64_t bytes = 0;
   unsigned rank = 0;                        ///< in a folder of saved ranks
   std::optional<std::uint32_t> stored_crc;  ///< what --save recorded
@@ -38,13 +40,23 @@ struct Catalog {
   std::string folder;  ///< where its config and tokenizer files would be
   const Source* source = &local_source();
   std::vector<SourceFile> files;
-  std::vector<std::optional<std::vector<MetadataEntry>>> metadata;  ///< by file, as written
+  std::map<std::uint32_t, std::shared_ptr<const FrameTable>> packed;  ///< by file, for those that are
+  std::vector<std::optional<std::vector<MetadataEntry>>> metadata;    ///< by file, as written
   std::vector<SourceTensor> tensors;          ///< by file, then offset; a name is unique within a rank
   unsigned saved_tp = 0;                      ///< not 0 if the files are already split into ranks
   std::optional<unsigned> only_rank;          ///< if of those ranks only one was opened
   std::optional<SaveMetadata> save_metadata;  ///< of the first file that --save wrote
   bool adapter = false;                       ///< a PEFT adapter, whose names only look like the base model's
   Diagnostics diagnostics;
+
+  /// Null unless the file is packed.
+  [[nodiscard]] const FrameTable* frames_of(std::uint32_t file) const {
+    const auto found = packed.find(file);
+    return found == packed.end() ? nullptr : found->second.get();
+  }
+
+  /// For small reads at SourceTensor::offset. Throws Error (system) if the file has changed.
+  [[nodiscard]] std::unique_ptr<FileHandle> open_data(std::uint32_t file) const;
 };
 
 /// Finds and parses the checkpoint. Of the options it uses variant, allow_trailing_bytes and, for saved

@@ -136,8 +136,10 @@ void check_file_size(Header& header, std::uint64_t data_bytes, bool allow_traili
   const std::uint64_t present = file.identity.size - file.data_offset;
   const std::uint64_t described = file.data_offset + std::min(data_bytes, UINT64_MAX - file.data_offset);
   if (data_bytes > present) {
-    const auto cut = std::ranges::find_if(
-        header.tensors, [&](const SourceTensor& tensor) { return tensor.offset + tensor.bytes > present; });
+    const auto cut = std::ranges::find_if(header.tensors, [&](const SourceTensor& tensor) {
+      const std::uint64_t end = tensor.offset + tensor.bytes;
+      return (header.frames ? header.frames->stored({0, end}).size() : end) > present;
+    });
     fail(Failure::checkpoint,
          "{} is truncated: it has {} bytes, and its header describes {}. The first tensor cut off is {}. "
          "Download or copy it again.",
@@ -155,10 +157,8 @@ void check_file_size(Header& header, std::uint64_t data_bytes, bool allow_traili
   header.diagnostics.warn("trailing-bytes", trailing);
 }
 
-}  // namespace
-
-Header parse_header(std::string start, std::uint64_t file_bytes, const std::string& path,
-                    bool allow_trailing_bytes) {
+/// Leaves the tensors' offsets counted from the start of the data.
+Header parse_entries(std::string start, std::uint64_t file_bytes, const std::string& path) {
   const std::uint64_t length = json_length(start, file_bytes, path);
   Header header;
   header.file = {.path = path, .identity = {.size = file_bytes}, .data_offset = header_length_bytes + length};
@@ -171,6 +171,32 @@ Header parse_header(std::string start, std::uint64_t file_bytes, const std::stri
     throw;
   }
   drop_replaced_entries(header);
+  return header;
+}
+
+Header parse_packed_header(std::string_view start, std::uint64_t file_bytes, const std::string& path,
+                           bool allow_trailing_bytes) {
+  PackedHead head = parse_packed_head(start, file_bytes, path);
+  Header header = parse_entries(std::string(head.header), file_bytes, path);
+  header.frames = std::make_shared<const FrameTable>(std::move(head.frames));
+  const FrameTable& frames = *header.frames;
+  if (const std::uint64_t covered = check_tiling(header); covered != frames.data_bytes()) {
+    fail(Failure::checkpoint,
+         "{} is damaged: its tensors take {} bytes, and its frames hold {}. Pack the original checkpoint "
+         "again.",
+         printable(path), covered, frames.data_bytes());
+  }
+  header.file.data_offset = frames.start_of(0);
+  check_file_size(header, frames.start_of(frames.count()) - frames.start_of(0), allow_trailing_bytes);
+  return header;
+}
+
+}  // namespace
+
+Header parse_header(std::string start, std::uint64_t file_bytes, const std::string& path,
+                    bool allow_trailing_bytes) {
+  if (starts_as_packed(start)) return parse_packed_header(start, file_bytes, path, allow_trailing_bytes);
+  Header header = parse_entries(std::move(start), file_bytes, path);
   check_file_size(header, check_tiling(header), allow_trailing_bytes);
   for (SourceTensor& tensor : header.tensors) tensor.offset += header.file.data_offset;
   return header;
@@ -210,7 +236,8 @@ Header read_header(const std::string& path, bool allow_trailing_bytes, const Sou
     file->read(had, std::as_writable_bytes(std::span(start).subspan(had)));
   };
   read_up_to(std::min(identity.size, 4 * KiB));
-  read_up_to(header_length_bytes + json_length(start, identity.size, path));
+  read_up_to(starts_as_packed(start) ? packed_head_bytes(start, identity.size, path)
+                                     : header_length_bytes + json_length(start, identity.size, path));
 
   auto witness = std::make_shared<FileWitness>(start);
   Header header = parse_header(std::move(start), identity.size, path, allow_trailing_bytes);

@@ -17,6 +17,7 @@ constexpr unsigned header_depth_limit = 127;
 
 struct Header {
   SourceFile file;
+  std::shared_ptr<const FrameTable> frames;   ///< if the file is packed
   std::vector<SourceTensor> tensors;          ///< by offset
   std::vector<MetadataEntry> metadata;        ///< as written: of a repeated name, the last counts
   std::optional<SaveMetadata> save_metadata;  ///< once parse_save_metadata() has run
@@ -24,8 +25,8 @@ struct Header {
   Diagnostics diagnostics;
 };
 
-/// Parses `start`, the first bytes of a file of `file_bytes`. They include the whole header if the file does.
-/// Throws Error (checkpoint).
+/// Parses `start`, the first bytes of a file of `file_bytes`, packed or not. They include all that precedes
+/// the data if the file does. Throws Error (checkpoint).
 Header parse_header(std::string start, std::uint64_t file_bytes, const std::string& path,
                     bool allow_trailing_bytes);
 

@@ -71,7 +71,7 @@ std::uint32_t extend_by_values(std::uint32_t linear, const Catalog& catalog, con
     std::vector<std::uint32_t> crcs;
     for (const SourceTensor* tensor : tensors) crcs.push_back(tensor->stored_crc.value_or(0));
     if (!tensors.empty() && !tensors[0]->stored_crc) {
-      const std::unique_ptr<FileHandle> handle = catalog.source->reopen(catalog.files[file]);
+      const std::unique_ptr<FileHandle> handle = catalog.open_data(file);
       parallel_for(crcs.size(), sampling_threads, [&](std::size_t i, const std::stop_token&) {
         crcs[i] = crc_of_samples(*handle, *tensors[static_cast<std::ptrdiff_t>(i)], allowance);
       });

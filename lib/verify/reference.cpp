@@ -36,7 +36,7 @@ class SourceReader {
   SourceReader(const Catalog& catalog, std::uint32_t index, std::optional<DType> read_as = std::nullopt)
       : source_(catalog.tensors[index]),
         type_(read_as.value_or(source_.dtype)),
-        file_(catalog.source->reopen(catalog.files[source_.file])) {}
+        file_(catalog.open_data(source_.file)) {}
 
   std::span<const std::byte> elements(std::uint64_t first, std::uint64_t count) {
     return bytes_at(bytes_of(type_, first), bytes_of(type_, count));

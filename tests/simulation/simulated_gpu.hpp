@@ -145,6 +145,13 @@ class SimulatedGpu final : public Device {
       enqueue([this, copy] { host_->checksum(copy); });
     }
 
+    void unpack(const Unpacking& unpacking, std::span<const Frame> frames) override {
+      const Unpacking behind{memory_behind(unpacking.packed), memory_behind(unpacking.unpacked),
+                             memory_behind(unpacking.fault)};
+      enqueue(
+          [this, behind, copy = std::vector(frames.begin(), frames.end())] { host_->unpack(behind, copy); });
+    }
+
     void finish() override {
       run_until(queued_);
       if (gpu_.buses_ != nullptr) gpu_.buses_->wait_until(uploaded_at_);
