@@ -7,13 +7,7 @@
 
 #include "backends/host/host_backend.hpp"
 #include "ops/numerics.hpp"
-
-// The dynamic linker picks a clone before a sanitizer's runtime is ready, and Clang refuses to flatten one.
-#if defined(__x86_64__) && !defined(FST_SANITIZED) && !defined(__clang__)
-#define FST_VECTORIZED __attribute__((flatten, target_clones("avx2", "default")))
-#else
-#define FST_VECTORIZED
-#endif
+#include "ops/vectorized.hpp"
 
 namespace fst {
 namespace {

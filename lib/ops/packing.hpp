@@ -14,8 +14,9 @@ struct PackedFrame {
   std::uint32_t bytes = 0;
 };
 
-/// Writes `data`, which is whole groups and at most a frame, to the start of `into` in whichever way is
-/// smallest. `into` is at least as large. The same data always gives the same bytes.
+/// Writes `data`, which is whole groups and at most a frame, to the start of `into` by the method that a
+/// sample favours, or plain if that saves less than 2%. `into` is at least as large, and all of that much may
+/// be written. The same data always gives the same bytes.
 PackedFrame pack_frame(std::span<const std::byte> data, std::span<std::byte> into);
 
 /// Fills `into`, and touches nothing outside the two spans. False if the frame is malformed.
