@@ -86,7 +86,9 @@ std::vector<app::Argument> bench_arguments(Request& request) {
            sweep.folder);
 
   for (app::Argument& argument : app::load_arguments(sweep.options)) {
-    if (argument.name == "save" || argument.name == "force" || argument.name == "write-manifest") continue;
+    if (argument.name == "save" || argument.name == "pack" || argument.name == "force" ||
+        argument.name == "write-manifest")
+      continue;
     if (argument.name == "min-gbps") argument.help = "Exit 6 if any case's median is slower than X GB/s";
     if (is_swept(argument.name)) {
       argument.value_name += ",...";

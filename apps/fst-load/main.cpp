@@ -10,6 +10,7 @@ constexpr const char* footer = R"(Examples:
   fst-load openai-community/gpt2 --list --sha256
   fst-load MODEL --tp 8 --device rocm:all --fp8 auto
   fst-load MODEL --tp 8 --stream --save MODEL-tp8
+  fst-load MODEL --stream --save MODEL-packed --pack
   fst-load MODEL --stream --write-manifest good.json
   fst-load MODEL --check good.json --min-gbps 2
 

@@ -6,12 +6,15 @@
 #include <array>
 #include <vector>
 
+#include "checkpoint/packed.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
 namespace {
 
 constexpr std::string_view decimal_digits = "0123456789";
+
+std::string_view extension_of_weights(bool packed) { return packed ? packed_extension : ".safetensors"; }
 
 bool strip_suffix(std::string& text, std::string_view suffix) {
   if (!text.ends_with(suffix)) return false;
@@ -35,12 +38,12 @@ std::string variant_in(std::string_view base, std::string_view wanted) {
   return std::string(is_variant ? suffix : default_variant);
 }
 
-/// The numbers in model-LABEL-NUMBER-LABEL-NUMBER.safetensors, if all are below `limit`.
+/// The numbers in model-LABEL-NUMBER-LABEL-NUMBER.safetensors or .fstpack, if all are below `limit`.
 template <std::size_t Count>
 std::optional<std::array<unsigned, Count>> labelled_numbers(std::string_view name,
                                                             const std::array<std::string_view, Count>& labels,
                                                             std::uint64_t limit) {
-  constexpr std::string_view extension = ".safetensors";
+  const std::string_view extension = extension_of_weights(is_packed_name(name));
   if (!name.starts_with("model-") || !name.ends_with(extension)) return std::nullopt;
   const std::vector<std::string_view> words = split(name.substr(0, name.size() - extension.size()), '-');
   if (words.size() != 1 + (2 * Count)) return std::nullopt;
@@ -67,7 +70,9 @@ std::optional<WeightsName> classify_name(const std::string& name, std::string_vi
   if (is_index) {
     if (!erase(".index") || !erase(".safetensors")) return std::nullopt;
   } else {
-    if (!strip_suffix(base, ".safetensors") && !strip_suffix(base, ".sft")) return std::nullopt;
+    if (!strip_suffix(base, ".safetensors") && !strip_suffix(base, ".sft") &&
+        !strip_suffix(base, packed_extension))
+      return std::nullopt;
     if (const auto shard = shard_number_in(base)) {
       const std::size_t rest =
           shard->after.find_first_not_of(decimal_digits, std::string_view("-of-").size());
@@ -92,14 +97,16 @@ std::optional<ShardNumber> shard_number_in(std::string_view name) {
                      *number, *total};
 }
 
-std::string file_name_of(RankPart place) {
-  return fmt::format("model-rank-{}-part-{}.safetensors", place.rank, place.part);
+std::string file_name_of(RankPart place, bool packed) {
+  return fmt::format("model-rank-{}-part-{}{}", place.rank, place.part, extension_of_weights(packed));
 }
 
-std::string file_name_of(StagePart place) {
-  return fmt::format("model-pp-{}-tp-{}-part-{}.safetensors", place.stage, place.place.rank,
-                     place.place.part);
+std::string file_name_of(StagePart place, bool packed) {
+  return fmt::format("model-pp-{}-tp-{}-part-{}{}", place.stage, place.place.rank, place.place.part,
+                     extension_of_weights(packed));
 }
+
+bool is_packed_name(std::string_view name) { return name.ends_with(packed_extension); }
 
 std::optional<RankPart> rank_part_in(std::string_view name) {
   const auto numbers = labelled_numbers<2>(name, {"rank", "part"}, INT32_MAX);

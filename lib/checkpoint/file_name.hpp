@@ -43,14 +43,17 @@ struct WeightsName {
   std::string variant;  ///< in lower case
 };
 
-/// Nothing unless the name is that of a safetensors file or an index. Any dotted suffix that equals
-/// `wanted_variant` counts as a variant; otherwise only those that are known to be.
+/// Nothing unless the name is that of a safetensors file, packed or not, or an index. Any dotted suffix that
+/// equals `wanted_variant` counts as a variant; otherwise only those that are known to be.
 std::optional<WeightsName> classify_name(const std::string& name, std::string_view wanted_variant = {});
 
 std::optional<ShardNumber> shard_number_in(std::string_view name);
 std::optional<RankPart> rank_part_in(std::string_view name);
 std::optional<StagePart> stage_part_in(std::string_view name);
-std::string file_name_of(RankPart place);
-std::string file_name_of(StagePart place);
+std::string file_name_of(RankPart place, bool packed = false);
+std::string file_name_of(StagePart place, bool packed = false);
+
+/// Whether the name or path says that the file is packed.
+bool is_packed_name(std::string_view name);
 
 }  // namespace fst

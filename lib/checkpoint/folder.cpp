@@ -209,6 +209,9 @@ FileSet Folder::set_of(const std::string& variant, Catalog& catalog) const {
 FileSet Folder::choose(std::string variant, Catalog& catalog) const {
   if (!has_weights()) fail_without_weights();
   if (variant.empty()) variant = likely_variant();
+  // Beside packed files, an index only stands for the name that other programs would look for.
+  if (has(file_name_of(RankPart{}, true)) && has_variant(variant) && names_of(variant, false).empty())
+    variant = ranks_variant;
   if (!has_variant(variant)) {
     fail(Failure::checkpoint, "{} has no variant {}, only {}. Download it, or change --variant.",
          printable(path_), quote(variant), list_names(variants()));

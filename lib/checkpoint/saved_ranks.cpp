@@ -124,7 +124,7 @@ void CopyCheck::add(const Header& header) {
   for (const SourceTensor& tensor : header.tensors) add(tensor, header.file.path);
 }
 
-RankNames::RankNames(const std::vector<std::string>& paths) {
+RankNames::RankNames(const std::vector<std::string>& paths) : packed_(is_packed_name(paths[0])) {
   const bool of_stages = stage_part_in(file_name_of(paths[0])).has_value();
   for (const std::string& path : paths) {
     const std::optional<StagePart> file = stage_part_in(file_name_of(path));
@@ -140,8 +140,8 @@ RankPart RankNames::place_of(const std::string& path) const {
 }
 
 std::string RankNames::file_of(RankPart place) const {
-  if (!has_stages()) return file_name_of(place);
-  return file_name_of(StagePart{stage_of(place.rank), {place.rank % ranks_a_stage_, place.part}});
+  if (!has_stages()) return file_name_of(place, packed_);
+  return file_name_of(StagePart{stage_of(place.rank), {place.rank % ranks_a_stage_, place.part}}, packed_);
 }
 
 SavedRanks::SavedRanks(std::vector<std::string> paths, const Options& options)
@@ -149,6 +149,14 @@ SavedRanks::SavedRanks(std::vector<std::string> paths, const Options& options)
   std::multimap<RankPart, std::string> by_place;
   for (std::string& path : paths) {
     const RankPart place = names_.place_of(path);
+    if (const auto twin = by_place.find(place);
+        twin != by_place.end() && is_packed_name(twin->second) != is_packed_name(path)) {
+      fail(Failure::checkpoint,
+           "{} and {} are both part {} of rank {}, one packed and one not. Keep one kind in the folder, or "
+           "name "
+           "only the files to load.",
+           printable(twin->second), printable(path), place.part, place.rank);
+    }
     by_place.emplace(place, std::move(path));
   }
   for (auto& [place, path] : by_place) {

@@ -26,6 +26,7 @@ class RankNames {
 
  private:
   unsigned ranks_a_stage_ = 0;
+  bool packed_;  ///< as the first file is
 };
 
 /// Compares the stored checksums of tensors that ranks share. It catches mixtures that a set's id misses.
@@ -42,7 +43,8 @@ class CopyCheck {
   std::unordered_map<std::string_view, std::pair<const SourceTensor*, const std::string*>> latest_;
 };
 
-/// Files named model-rank-R-part-P.safetensors, or model-pp-S-tp-R-part-P.safetensors.
+/// Files named model-rank-R-part-P.safetensors, or model-pp-S-tp-R-part-P.safetensors. Any of them
+/// may be packed instead.
 class SavedRanks {
  public:
   SavedRanks(std::vector<std::string> paths, const Options& options);

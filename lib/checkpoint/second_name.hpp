@@ -14,6 +14,11 @@ constexpr std::string_view model_file = "model.safetensors";
 /// becomes when the folder is copied. It still is if the first name has been removed.
 bool is_second_name(const std::string& folder, std::string_view name);
 
+/// A packed save has no second name. An index of this name, which leads nowhere, records what that would be.
+inline std::string index_in_place_of(std::string_view second_name) {
+  return std::string(second_name) + ".index.json";
+}
+
 /// Whether the folder's configs say that the ranks saved in it are an adapter's.
 bool has_saved_adapter(const std::string& folder);
 

@@ -29,6 +29,7 @@ void refuse_idle_options(const Catalog& catalog, const Options& options) {
       {options.scale != Scale::channel, "scale"},
       {options.stream, "stream"},
       {!options.save.empty(), "save"},
+      {options.pack, "pack"},
       {!options.check.empty(), "check"},
       {!options.write_manifest.empty(), "write-manifest"},
       {options.sha256, "sha256"},

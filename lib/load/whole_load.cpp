@@ -71,6 +71,7 @@ std::string check_as_release_0_1(const Manifest& manifest, const LoadPlan& plan,
   options.stream = true;
   options.share = Share::off;
   options.save.clear();
+  options.pack = false;
   const auto old =
       std::make_shared<const LoadPlan>(make_plan(plan.setup.catalog, options, 0, Planner::release_0_1));
   const auto nowhere = make_passing_destination(nullptr);

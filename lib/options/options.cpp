@@ -145,6 +145,8 @@ constexpr std::array option_infos = {
                set_choice<&O::layout, naming_choices>},
     OptionInfo{"pad-rows", "", "Sharding", "Widen row strides as vLLM does on ROCm", set_flag<&O::pad_rows>},
     OptionInfo{"save", "DIR", "Sharding", "Write what was loaded, per rank", set_text<&O::save>},
+    OptionInfo{"pack", "", "Sharding", "Let --save compress without loss, for faster loads by fst",
+               set_flag<&O::pack>},
     OptionInfo{"force", "", "Sharding", "Let --save replace existing output", set_flag<&O::force>},
     OptionInfo{"dtype", "T", "Converting", "Cast floating-point tensors to f32, f16 or bf16",
                set_choice<&O::dtype, cast_choices>},

@@ -60,6 +60,9 @@ void check_options(const Catalog& catalog, const Options& options) {
             "--quantize fp8 makes OCP FP8, which --fp8 fnuz contradicts. Use --quantize fp8-fnuz.");
   refuse_if(options.scale != Scale::channel && !options.quantize,
             "--scale chooses the scales that --quantize makes. Add --quantize, or leave --scale out.");
+  refuse_if(options.pack && options.save.empty(),
+            "--pack compresses what --save writes. Add --save DIR, or leave --pack out: packed files load "
+            "without it.");
   const bool sliced = catalog.saved_tp > 1 || (catalog.save_metadata && catalog.save_metadata->tp > 1);
   refuse_if(splits_tensors(catalog, options) && catalog.save_metadata && !catalog.save_metadata->is_unsplit(),
             "--tp cuts whole tensors under their own names, and this file is of ranks that are already split "

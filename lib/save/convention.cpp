@@ -129,7 +129,7 @@ bool was_named_by_files(const Catalog& catalog) {
 }
 
 Convention convention_of(const Catalog& catalog, const Layout& layout, const Options& options) {
-  Convention convention{.source = source_of(catalog)};
+  Convention convention{.source = source_of(catalog), .packed = options.pack};
   convention.entry = entry_of(catalog, convention.source);
   const bool requantized =
       changes_quantization(layout) || was_saved_with(catalog, {"quantize=", "dequantize=", "fp8="});
@@ -153,7 +153,10 @@ Convention convention_of(const Catalog& catalog, const Layout& layout, const Opt
 }
 
 void warn_unless_it_opens(const Convention& convention, Diagnostics& diagnostics) {
-  if (convention.contents == Convention::Contents::unreadable) {
+  if (convention.packed) {
+    if (convention.contents == Convention::Contents::partial)
+      diagnostics.warn("saved-partial", fmt::format("The save is not a whole model: {}.", convention.reason));
+  } else if (convention.contents == Convention::Contents::unreadable) {
     diagnostics.warn("saved-for-fst-only",
                      fmt::format("Only fst will open the saved folder: {}.", convention.reason));
   } else if (convention.contents == Convention::Contents::partial) {

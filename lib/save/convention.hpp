@@ -25,9 +25,11 @@ struct Convention {
   Contents contents = Contents::whole;
   std::string_view entry = model_index;  ///< the index or the one file that those programs look for
   std::string reason;                    ///< why the contents are partial or unreadable
+  bool packed = false;                   ///< then no contents are for other programs
 
   [[nodiscard]] bool needs_one_file() const { return entry.ends_with(".safetensors"); }
-  [[nodiscard]] bool has_second_name() const { return contents == Contents::whole && needs_one_file(); }
+  [[nodiscard]] bool is_one_file() const { return contents == Contents::whole && needs_one_file(); }
+  [[nodiscard]] bool has_second_name() const { return is_one_file() && !packed; }
 };
 
 Convention convention_of(const Catalog& catalog, const Layout& layout, const Options& options);

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
+#include <set>
 
 #include "checkpoint/paths.hpp"
+#include "checkpoint/second_name.hpp"
 #include "save/saved_config.hpp"
 #include "save/source_files.hpp"
 #include "sys/fail.hpp"
@@ -70,6 +72,17 @@ void add_indexes(const Layout& layout, const Convention& convention, const Saved
   const auto add = [&](std::string_view name, std::string text) {
     files.push_back({.name = std::string(name), .text = std::move(text)});
   };
+  if (convention.packed) {
+    // These also tell a later save which indexes and names to restore.
+    std::set<std::string> guards{std::string(model_index)};
+    if (convention.contents == Contents::whole || convention.source == Convention::Source::adapter)
+      guards.insert(convention.needs_one_file() ? index_in_place_of(convention.entry)
+                                                : std::string(convention.entry));
+    if (convention.contents == Contents::partial) guards.emplace(partial_index);
+    for (const std::string& name : guards)
+      add(name, guard_index("this-folder-is-packed-and-only-fst-can-load-it.safetensors"));
+    return;
+  }
   if (convention.contents == Contents::ranks) {
     add(model_index, guard_index("vllm-cannot-load-this-folder-use-fst-vllm-shard.safetensors"));
   } else if (convention.contents != Contents::whole) {

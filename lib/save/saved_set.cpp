@@ -120,9 +120,12 @@ SavedSet::SavedSet(const Catalog& catalog, const Layout& layout, const Options& 
   const std::vector<std::uint32_t> blank_crcs(layout.outputs.size());
   for (std::uint32_t index = 0; index < saved_files_.size(); ++index) {
     SavedFile& saved_file = saved_files_[index];
-    // Widest first aligns every tensor to its element size, with no gaps, which the format forbids.
+    saved_file.packed = options.pack;
+    // This aligns every tensor to its element size with no gaps, which the format forbids. Nearly all stay in
+    // the order in which they are read, so a packed file can be written as they come.
     std::ranges::sort(saved_file.outputs, {}, [&](std::uint32_t output) {
-      return std::pair(64 - bits_of(layout.outputs[output].dtype), output);
+      const Output& tensor = layout.outputs[output];
+      return std::pair(tensor.bytes % group_bytes == 0 ? 0 : 65 - bits_of(tensor.dtype), output);
     });
     std::uint64_t offset = 0;
     for (const std::uint32_t output : saved_file.outputs) {
@@ -139,9 +142,9 @@ SavedSet::SavedSet(const Catalog& catalog, const Layout& layout, const Options& 
   }
 }
 
-std::uint64_t SavedSet::total_bytes() const {
+std::uint64_t SavedSet::plain_bytes() const {
   std::uint64_t bytes = 0;
-  for (const SavedFile& saved_file : saved_files_) bytes += saved_file.data_offset + saved_file.data_bytes;
+  for (const SavedFile& saved_file : saved_files_) bytes += saved_file.plain_bytes();
   return bytes;
 }
 

@@ -15,15 +15,17 @@
 
 namespace fst {
 
-/// One model-rank-R-part-P.safetensors.
+/// One model-rank-R-part-P.safetensors, or .fstpack.
 struct SavedFile {
   unsigned rank = 0;
   unsigned part = 0;
   std::vector<std::uint32_t> outputs;  ///< in the order of their data
-  std::uint64_t data_offset = 0;
-  std::uint64_t data_bytes = 0;
+  std::uint64_t data_offset = 0;       ///< the size of its safetensors header
+  std::uint64_t data_bytes = 0;        ///< unpacked
+  bool packed = false;
 
-  [[nodiscard]] std::string file_name() const { return file_name_of(RankPart{rank, part}); }
+  [[nodiscard]] std::string file_name() const { return file_name_of(RankPart{rank, part}, packed); }
+  [[nodiscard]] std::uint64_t plain_bytes() const { return data_offset + data_bytes; }
 };
 
 /// Where an output's first byte goes.
@@ -50,7 +52,7 @@ class SavedSet {
     return saved_files_;
   }  ///< by rank, then part
   [[nodiscard]] SavedPlace place_of(std::uint32_t output) const { return places_[output]; }
-  [[nodiscard]] std::uint64_t total_bytes() const;
+  [[nodiscard]] std::uint64_t plain_bytes() const;  ///< of all the files, if they are not packed
 
   /// All that precedes the file's data. Its length doesn't depend on the outputs' checksums, `crcs`.
   [[nodiscard]] std::string header(const SavedFile& saved_file, std::span<const std::uint32_t> crcs) const;

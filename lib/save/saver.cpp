@@ -2,20 +2,17 @@
 
 #include <algorithm>
 #include <atomic>
-#include <deque>
 #include <filesystem>
-#include <mutex>
-#include <ranges>
 
 #include "checkpoint/listing.hpp"
 #include "ops/crc.hpp"
 #include "save/file_mark.hpp"
 #include "save/model_files.hpp"
+#include "save/packed_writer.hpp"
 #include "save/saved_set.hpp"
 #include "save/staging.hpp"
 #include "save/target_folder.hpp"
 #include "sys/fail.hpp"
-#include "sys/machine.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
@@ -42,9 +39,9 @@ class FolderSaver final : public Saver {
       : layout_(layout),
         options_(options),
         convention_(convention_of(catalog, layout, options)),
-        set_(catalog, layout, options, convention_.has_second_name() ? UINT64_MAX : part_bytes),
+        set_(catalog, layout, options, convention_.is_one_file() ? UINT64_MAX : part_bytes),
         linear_crcs_(layout.outputs.size()) {
-    if (convention_.has_second_name() && set_.saved_files().size() > 1) {
+    if (convention_.is_one_file() && set_.saved_files().size() > 1) {
       convention_.contents = Convention::Contents::unreadable;
       convention_.reason = fmt::format("its tensors are too many for the one file {}", convention_.entry);
     }
@@ -58,10 +55,9 @@ class FolderSaver final : public Saver {
     may_exchange_ = !target_->holds_input(catalog);
     staging_.emplace(*lock_);
     check_free_space();
-    for (const SavedFile& saved_file : set_.saved_files()) {
-      fs::resize_file(open_staged(saved_file.file_name()).path(),
-                      saved_file.data_offset + saved_file.data_bytes);
-    }
+    writer_ = options.pack
+                  ? make_packed_writer(set_, layout, staging_->files(), {.only_rectangles = options.stream})
+                  : make_plain_writer(set_, staging_->files());
   }
 
   void write(const OutputRows& rows) override {
@@ -74,12 +70,9 @@ class FolderSaver final : public Saver {
            quote(output.name), output.bytes, end);
     }
     const SavedPlace place = set_.place_of(rows.output);
-    const std::uint64_t start = set_.saved_files()[place.saved_file].data_offset + place.offset + rows.offset;
-    const std::shared_ptr<const File> file = opened(place.saved_file);
-    const std::uint64_t run = rows.pitch == rows.row_bytes ? rows.rows : 1;
-    for (std::uint64_t row = 0; row < rows.rows; row += run) {
-      file->write(start + (row * rows.pitch), {rows.data + (row * rows.row_bytes), run * rows.row_bytes});
-    }
+    Extent target{place.offset + rows.offset, rows.rows, rows.row_bytes, rows.pitch};
+    if (target.contiguous()) target = {target.offset, 1, target.bytes(), target.bytes()};
+    saving_to(options_.save, [&] { writer_->write(place.saved_file, target, rows.data); });
     linear_crcs_[rows.output] ^= crc_term({.data = rows.data,
                                            .rows = rows.rows,
                                            .row_bytes = rows.row_bytes,
@@ -111,15 +104,19 @@ class FolderSaver final : public Saver {
     const std::string ranks = layout_.has_all_ranks()
                                   ? format_count(layout_.tp, "rank")
                                   : fmt::format("rank {} of {}", layout_.ranks[0], layout_.tp);
-    return fmt::format("saved {} to {}: {} in {}", ranks, printable(options_.save),
-                       format_bytes(set_.total_bytes()), format_count(set_.saved_files().size(), "file"));
+    const std::string packed =
+        options_.pack
+            ? fmt::format(", packed to {:.1f}% of {}",
+                          100.0 * static_cast<double>(saved_bytes_) / static_cast<double>(set_.plain_bytes()),
+                          format_bytes(set_.plain_bytes()))
+            : "";
+    return fmt::format("saved {} to {}: {} in {}{}", ranks, printable(options_.save),
+                       format_bytes(saved_bytes_), format_count(set_.saved_files().size(), "file"), packed);
   }
 
   [[nodiscard]] const Diagnostics& diagnostics() const override { return diagnostics_; }
 
  private:
-  using OpenedFile = std::pair<std::uint32_t, std::shared_ptr<const File>>;
-
   void warn_of_kept_files(const TargetFolder::Changes& changes) {
     if (!changes.leftovers.empty()) {
       diagnostics_.warn("files-kept",
@@ -135,14 +132,16 @@ class FolderSaver final : public Saver {
   }
 
   void check_free_space() const {
-    std::uint64_t needed = set_.total_bytes();
+    std::uint64_t needed = options_.pack ? least_packed_bytes(set_.plain_bytes()) : set_.plain_bytes();
     for (const ModelFile& file : model_files_.files) needed += file.bytes();
     const fs::space_info space = fs::space(staging_->files());
     if (space.capacity != 0 && space.available < needed) {  // some FUSE mounts give no figures
-      fail(Failure::system,
-           "cannot save to {}: it takes {}, and the disk has {} of free space. Free some, or choose another "
-           "folder.",
-           printable(options_.save), format_bytes(needed), format_bytes(space.available));
+      fail(
+          Failure::system,
+          "cannot save to {}: it takes {}{}, and the disk has {} of free space. Free some, or choose another "
+          "folder.",
+          printable(options_.save), options_.pack ? "at least " : "", format_bytes(needed),
+          format_bytes(space.available));
     }
   }
 
@@ -152,7 +151,6 @@ class FolderSaver final : public Saver {
 
   /// Makes all files complete and durable, and gives their names in the order in which they are to arrive.
   std::vector<std::string> finish_staging(std::span<const std::uint32_t> crcs) {
-    open_files_.clear();
     std::vector<std::string> names;
     for (const ModelFile& model_file : model_files_.files) {
       if (model_file.is_at(target_->path() / model_file.name)) continue;
@@ -164,13 +162,12 @@ class FolderSaver final : public Saver {
       names.push_back(model_file.name);
     }
     // Backwards, since no reader takes a folder for complete without the first part of its first rank.
-    for (const SavedFile& saved_file : std::views::reverse(set_.saved_files())) {
-      const std::string header = set_.header(saved_file, crcs);
-      const File file = open_staged(saved_file.file_name());
-      file.write(0, std::as_bytes(std::span(header)));
-      file.sync();
+    for (std::uint32_t file = set_.saved_files().size(); file-- > 0;) {
+      const SavedFile& saved_file = set_.saved_files()[file];
+      saved_bytes_ += writer_->finish(file, set_.header(saved_file, crcs), linear_crc_of(saved_file));
       names.push_back(saved_file.file_name());
     }
+    writer_.reset();
     if (convention_.has_second_name()) {
       const std::string second(convention_.entry);
       std::error_code no_links;
@@ -184,13 +181,11 @@ class FolderSaver final : public Saver {
     return names;
   }
 
-  std::shared_ptr<const File> opened(std::uint32_t saved_file) {
-    const std::lock_guard guard(mutex_);
-    const auto found = std::ranges::find(open_files_, saved_file, &OpenedFile::first);
-    if (found != open_files_.end()) return found->second;
-    if (open_files_.size() == most_open_files_) open_files_.pop_front();
-    auto file = std::make_shared<const File>(open_staged(set_.saved_files()[saved_file].file_name()));
-    return open_files_.emplace_back(saved_file, std::move(file)).second;
+  [[nodiscard]] std::uint32_t linear_crc_of(const SavedFile& saved_file) const {
+    std::uint32_t linear = 0;
+    for (const std::uint32_t output : saved_file.outputs)
+      linear = crc_shift(crc_powers(), linear, layout_.outputs[output].bytes) ^ linear_crcs_[output];
+    return linear;
   }
 
   [[nodiscard]] std::vector<std::uint32_t> checked_crcs(std::span<const Tensor> tensors) const {
@@ -220,9 +215,8 @@ class FolderSaver final : public Saver {
   bool may_exchange_ = true;
   std::optional<FolderLock> lock_;
   std::optional<Staging> staging_;
-  std::size_t most_open_files_ = within_descriptors(16, 4);
-  std::mutex mutex_;
-  std::deque<OpenedFile> open_files_;  ///< the most recently opened; guarded by mutex_
+  std::unique_ptr<DataWriter> writer_;
+  std::uint64_t saved_bytes_ = 0;
 };
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include <set>
 #include <vector>
 
+#include "checkpoint/file_name.hpp"
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
 
@@ -58,6 +59,11 @@ std::vector<std::string> names_within(const std::string& subfolder, std::span<co
       "{} belongs to another save of the same ranks, which may still be running. Let it finish or, if it has "
       "ended, remove that folder.",
       printable(root.string()));
+}
+
+/// Whether they name the same part of a rank, packed and not.
+bool is_other_form_of(const std::string& name, const std::string& other) {
+  return name != other && rank_part_in(name) && rank_part_in(name) == rank_part_in(other);
 }
 
 bool exchange_names(const fs::path& a, const fs::path& b) {
@@ -183,10 +189,14 @@ void Staging::rename_files(const fs::path& from, std::span<const std::string> na
   const bool one_step = names.size() == 1 && std::ranges::count(obsolete, last) == std::ssize(obsolete);
   if (!one_step) {
     if (fs::remove(target_ / last)) sync_folder(target_);
+    for (const std::string& name : obsolete) {
+      if (is_other_form_of(name, last) && fs::remove(target_ / name)) sync_folder(target_);
+    }
     const std::set<std::string_view> arriving(names.begin(), names.end());
     for (const std::string& name : obsolete) {
       // Old weights that have a second name would load with the new config.
-      const bool is_weights = scope_ == whole_scope && name.ends_with(".safetensors");
+      const bool is_weights =
+          scope_ == whole_scope && (name.ends_with(".safetensors") || is_packed_name(name));
       if (is_weights || !arriving.contains(name)) fs::remove(target_ / name);
     }
     for (const std::string& name : names.first(names.size() - 1)) {
@@ -216,9 +226,15 @@ void Staging::replace_files(std::span<const std::string> names, std::span<const 
     rename_files(files(), names, obsolete);
   } catch (const std::exception&) {
     if (!kept.empty() && kept.size() == obsolete.size()) {
-      std::ranges::partition(kept, [&](const std::string& name) { return name != names.back(); });
+      std::ranges::partition(kept, [&](const std::string& name) {
+        return name != names.back() && !is_other_form_of(name, names.back());
+      });
       // Other ranks' processes rely on the config files that they found here.
-      rename_files(replaced, kept, scope_ == whole_scope ? names : names.last(1));
+      std::vector<std::string> arrived;
+      std::ranges::copy_if(names, std::back_inserter(arrived), [&](const std::string& name) {
+        return scope_ == whole_scope || rank_part_in(name).has_value();
+      });
+      rename_files(replaced, kept, arrived);
     }
     throw;
   }

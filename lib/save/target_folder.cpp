@@ -159,6 +159,8 @@ bool TargetFolder::replaces_all() const {
 bool TargetFolder::is_stale(const std::string& name, bool holds_a_save) const {
   if (name == model_index || name == diffusers_index || name == partial_index) return true;
   const bool is_ours = is_marked_as_saved(path_, name);
+  if (name == index_in_place_of(adapter_file) || name == index_in_place_of(mistral_file))
+    return is_ours || holds_a_save;
   if (is_ours && (replaces_all() || name == "modules.json")) return true;
   // No engine reads a recipe or a log, which may be the user's only copy.
   if (describes_quantization(name)) return is_ours || name.ends_with(".json");

@@ -72,6 +72,7 @@ struct Options {
   Share share = Share::automatic;
   std::vector<std::string> keep_dtype;
   bool guess = false;
+  bool pack = false;
 
   /// Sets an option from text, as in set("chunk-size", "2MiB") or set("ep", "true"). Underscores may stand
   /// for dashes; repeatable options append. Throws Error (usage) for an unknown name or a bad value.
