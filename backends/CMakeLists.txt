@@ -23,8 +23,8 @@ function(fst_compile_kernels output architecture)
   set(source ${CMAKE_CURRENT_SOURCE_DIR}/gpu/kernels.cu)
   # Named here because clang 22 and later write no dependency file for device code. A test checks the list.
   set(headers cuda/intrinsics.cuh hip/intrinsics.cuh gpu/batch.hpp gpu/checksum.cuh gpu/ops.cuh gpu/tiles.cuh
-    ../lib/include/fst/dtype.hpp ../lib/ops/crc_math.hpp ../lib/ops/numerics.hpp ../lib/ops/op.hpp
-    ../lib/ops/portable.hpp)
+    gpu/unpack.cuh ../lib/include/fst/dtype.hpp ../lib/ops/crc_math.hpp ../lib/ops/frame.hpp
+    ../lib/ops/frame_layout.hpp ../lib/ops/numerics.hpp ../lib/ops/op.hpp ../lib/ops/portable.hpp)
   add_custom_command(OUTPUT ${output} DEPENDS ${source} ${headers}
     COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${ARGN} -std=c++20 -O3 "-I$<JOIN:${plugin_headers},;-I>"
             -c ${source} -o ${output}

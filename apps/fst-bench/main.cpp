@@ -107,7 +107,7 @@ std::vector<app::Argument> bench_arguments(Request& request) {
   arguments.push_back({"self-test", "", "Self-test",
                        "Check every GPU, or --device, and print a report for a bug",
                        [](const std::string&) {}});
-  arguments.push_back({"parts", "P,...", "Self-test", "conformance, loads, speed (default: all)",
+  arguments.push_back({"parts", "P,...", "Self-test", "conformance, loads, speed, unpacking (default: all)",
                        [&](const std::string& value) { self_test.set_parts(value); }});
   arguments.push_back({"timeout", "SECONDS", "Self-test", "After which a check counts as hung (default 60)",
                        [&](const std::string& value) { self_test.set_timeout(value); }});

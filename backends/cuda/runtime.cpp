@@ -4,9 +4,10 @@
 
 namespace fst::gpu {
 
-// All three are in kernels.cu. On the host, a kernel's address is the name by which the runtime knows it.
+// These are in kernels.cu. On the host, a kernel's address is the name by which the runtime knows it.
 extern "C" void fst_ops(OpBatch);
 extern "C" void fst_checksum(RegionBatch, const CrcPowers*);
+extern "C" void fst_unpack(FrameBatch, const CrcPowers*);
 extern const int built_capabilities[];
 
 namespace {
@@ -72,8 +73,9 @@ bool is_memory_of(int device, const void* address) {
 }
 
 Kernels load_kernels(int device) {
-  const Kernels kernels{reinterpret_cast<Kernel>(&fst_ops), reinterpret_cast<Kernel>(&fst_checksum)};
-  for (const Kernel kernel : {kernels.ops, kernels.checksum}) {
+  const Kernels kernels{reinterpret_cast<Kernel>(&fst_ops), reinterpret_cast<Kernel>(&fst_checksum),
+                        reinterpret_cast<Kernel>(&fst_unpack)};
+  for (const Kernel kernel : {kernels.ops, kernels.checksum, kernels.unpack}) {
     cudaFuncAttributes ignored{};
     const cudaError_t status = cudaFuncGetAttributes(&ignored, kernel);
     // Only the driver knows whether it can compile this toolkit's PTX, and whether it is allowed to.

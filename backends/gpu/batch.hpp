@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "ops/crc_math.hpp"
+#include "ops/frame.hpp"
 #include "ops/op.hpp"
 
 namespace fst::gpu {
@@ -28,6 +29,15 @@ struct Batch {
 
 using OpBatch = Batch<Op, 32>;
 using RegionBatch = Batch<Region, 48>;
+
+/// Each frame is one tile.
+struct FrameBatch {
+  static constexpr unsigned capacity = 128;
+
+  Unpacking unpacking;
+  Frame frames[capacity];
+};
+static_assert(sizeof(FrameBatch) < 4000, "a kernel's arguments may take 4 KiB");
 
 /// What a thread loads or stores at once.
 struct alignas(16) Unit {

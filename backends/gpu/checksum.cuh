@@ -16,7 +16,8 @@ __device__ std::uint32_t message_byte(const Region& region, std::uint64_t at) {
   return static_cast<std::uint32_t>(region.data[at / region.message_pitch * region.pitch + col]);
 }
 
-__device__ Unit message_unit(const Region& region, std::uint64_t at) {
+/// Inlined by force, like its caller, or AMD's compiler keeps the region in scratch memory.
+__device__ inline __attribute__((always_inline)) Unit message_unit(const Region& region, std::uint64_t at) {
   if (region.rows == 1) return load_unit(region.data + at);
   const std::uint64_t row = at / region.message_pitch;
   const std::uint64_t col = at - row * region.message_pitch;
@@ -31,21 +32,16 @@ __device__ Unit message_unit(const Region& region, std::uint64_t at) {
   return unit;
 }
 
-}  // namespace
-
-extern "C" __global__ void __launch_bounds__(block_threads)
-    fst_checksum(const RegionBatch batch, const CrcPowers* powers) {
+/// The linear part of `bytes` of the message from `start` on, at most a tile, which the whole block takes. It
+/// sees all that the block has written.
+__device__ inline __attribute__((always_inline)) std::uint32_t tile_crc(const Region& region,
+                                                                        std::uint64_t start, unsigned bytes,
+                                                                        const CrcPowers& powers) {
   __shared__ std::uint32_t advance[4][256];
-  const std::uint32_t one_stride = powers->of[1][stride_bytes / 256];
+  const std::uint32_t one_stride = powers.of[1][stride_bytes / 256];
   for (unsigned k = 0; k < 4; ++k)
     advance[k][thread_index()] = crc_multiply(thread_index() << (8 * k), one_stride);
   sync_block();
-
-  const unsigned item = batch.item_of(block_index());
-  const Region region = batch.items[item];
-  const std::uint64_t start = std::uint64_t{block_index() - batch.first_tile[item]} * tile_bytes;
-  const std::uint64_t rest = message_bytes(region) - start;
-  const unsigned bytes = rest < tile_bytes ? static_cast<unsigned>(rest) : tile_bytes;
 
   Unit streams{};
   unsigned done = 0;  // where this thread's last unit ends
@@ -63,14 +59,26 @@ extern "C" __global__ void __launch_bounds__(block_threads)
   std::uint32_t linear = 0;
   if (done > 0) {
 #pragma unroll
-    for (unsigned w = 0; w < 4; ++w) linear = crc_multiply(linear ^ streams.word[w], powers->of[0][4]);
-    linear = crc_shift(*powers, linear, bytes - done);
+    for (unsigned w = 0; w < 4; ++w) linear = crc_multiply(linear ^ streams.word[w], powers.of[0][4]);
+    linear = crc_shift(powers, linear, bytes - done);
   }
   const unsigned odd =
       bytes / sizeof(Unit) * sizeof(Unit) + thread_index();  // bytes past the last whole unit
-  if (odd < bytes) linear ^= crc_shift(*powers, message_byte(region, start + odd), bytes - odd);
+  if (odd < bytes) linear ^= crc_shift(powers, message_byte(region, start + odd), bytes - odd);
 
-  linear = block_reduce(linear, [](std::uint32_t a, std::uint32_t b) { return a ^ b; });
+  return block_reduce(linear, [](std::uint32_t a, std::uint32_t b) { return a ^ b; });
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(block_threads)
+    fst_checksum(const RegionBatch batch, const CrcPowers* powers) {
+  const unsigned item = batch.item_of(block_index());
+  const Region region = batch.items[item];
+  const std::uint64_t start = std::uint64_t{block_index() - batch.first_tile[item]} * tile_bytes;
+  const std::uint64_t rest = message_bytes(region) - start;
+  const unsigned bytes = rest < tile_bytes ? static_cast<unsigned>(rest) : tile_bytes;
+  const std::uint32_t linear = tile_crc(region, start, bytes, *powers);
   if (thread_index() == 0)
     atomicXor(region.sum, crc_shift(*powers, linear, rest - bytes + region.bytes_after));
 }

@@ -1,6 +1,7 @@
 // The CUDA and the HIP back end: this one source is built once for each.
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
@@ -103,12 +104,13 @@ class GpuQueue final : public Queue {
   void checksum(std::span<const Region> regions) override {
     if (regions.empty()) return;
     const OnDevice on(shared_.index);
-    launch_checksums(shared_.kernels, regions, reinterpret_cast<const CrcPowers*>(shared_.crc_powers.get()),
-                     own_stream());
+    launch_checksums(shared_.kernels, regions, crc_powers(), own_stream());
   }
 
-  void unpack(const Unpacking& /*unpacking*/, std::span<const Frame> /*frames*/) override {
-    throw Error(Failure::unavailable, "this back end can't unpack");
+  void unpack(const Unpacking& unpacking, std::span<const Frame> frames) override {
+    if (frames.empty()) return;
+    const OnDevice on(shared_.index);
+    launch_unpacking(shared_.kernels, unpacking, frames, crc_powers(), own_stream());
   }
 
   void finish() override {
@@ -120,6 +122,10 @@ class GpuQueue final : public Queue {
 
  private:
   enum class Last : std::uint8_t { nothing, upload, own_work };
+
+  [[nodiscard]] const CrcPowers* crc_powers() const {
+    return reinterpret_cast<const CrcPowers*>(shared_.crc_powers.get());
+  }
 
   /// This queue's stream, behind its uploads.
   GPU(Stream_t) own_stream() {
@@ -180,7 +186,8 @@ class GpuDevice final : public Device {
     const OnDevice on(index());
     void* memory = nullptr;
     // Rounded up, because kernels load whole words.
-    check(GPU(Malloc)(&memory, (bytes / 256 + 1) * 256), "allocate " + std::to_string(bytes) + " bytes");
+    const std::uint64_t rounded = (std::max<std::uint64_t>(bytes, 1) + 255) / 256 * 256;
+    check(GPU(Malloc)(&memory, rounded), "allocate " + std::to_string(bytes) + " bytes");
     return {static_cast<std::byte*>(memory),
             [index = index()](std::byte* address) { release_on(index, [&] { return GPU(Free)(address); }); }};
   }

@@ -8,6 +8,7 @@
 // The kernels rely on the intrinsics above.
 #include "backends/gpu/checksum.cuh"
 #include "backends/gpu/ops.cuh"
+#include "backends/gpu/unpack.cuh"
 
 #ifdef __CUDA_ARCH_LIST__
 namespace fst::gpu {

@@ -1,5 +1,6 @@
 #include "backends/gpu/launch.hpp"
 
+#include <algorithm>
 #include <array>
 
 namespace fst::gpu {
@@ -52,6 +53,18 @@ void launch_checksums(const Kernels& kernels, std::span<const Region> regions, c
     std::array<void*, 2> arguments{&batch, static_cast<void*>(&powers)};
     check(launch(kernels.checksum, tiles, arguments.data(), stream), "launch the checksum kernel");
   });
+}
+
+void launch_unpacking(const Kernels& kernels, const Unpacking& unpacking, std::span<const Frame> frames,
+                      const CrcPowers* powers, GPU(Stream_t) stream) {
+  FrameBatch batch{.unpacking = unpacking};
+  std::array<void*, 2> arguments{&batch, static_cast<void*>(&powers)};
+  while (!frames.empty()) {
+    const auto count = static_cast<unsigned>(std::min<std::size_t>(frames.size(), FrameBatch::capacity));
+    std::ranges::copy(frames.first(count), batch.frames);
+    check(launch(kernels.unpack, count, arguments.data(), stream), "launch the unpacking kernel");
+    frames = frames.subspan(count);
+  }
 }
 
 }  // namespace fst::gpu

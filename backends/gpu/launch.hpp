@@ -10,5 +10,7 @@ namespace fst::gpu {
 void launch_ops(const Kernels& kernels, std::span<const Op> ops, GPU(Stream_t) stream);
 void launch_checksums(const Kernels& kernels, std::span<const Region> regions, const CrcPowers* powers,
                       GPU(Stream_t) stream);
+void launch_unpacking(const Kernels& kernels, const Unpacking& unpacking, std::span<const Frame> frames,
+                      const CrcPowers* powers, GPU(Stream_t) stream);
 
 }  // namespace fst::gpu

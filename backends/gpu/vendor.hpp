@@ -48,6 +48,7 @@ bool is_memory_of(int device, const void* address);
 struct Kernels {
   Kernel ops;
   Kernel checksum;
+  Kernel unpack;
 };
 
 /// Loads them on this device, which must be current, for the life of the process.

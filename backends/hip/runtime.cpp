@@ -122,6 +122,7 @@ Kernels load_kernels(int device) {
   Kernels kernels{};
   check(hip::ModuleGetFunction(&kernels.ops, module, "fst_ops"), "find the copy kernel");
   check(hip::ModuleGetFunction(&kernels.checksum, module, "fst_checksum"), "find the checksum kernel");
+  check(hip::ModuleGetFunction(&kernels.unpack, module, "fst_unpack"), "find the unpacking kernel");
   return kernels;
 }
 

@@ -17,5 +17,6 @@ struct ConformanceCheck {
 std::vector<ConformanceCheck> copy_checks();
 std::vector<ConformanceCheck> convert_checks();
 std::vector<ConformanceCheck> caller_memory_checks();
+std::vector<ConformanceCheck> unpack_checks();
 
 }  // namespace fst::selftest

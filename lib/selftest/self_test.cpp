@@ -21,9 +21,12 @@ std::shared_ptr<Device> open_named(const std::string& device) {
   return open_devices(choose_devices(device, false).devices).front();
 }
 
-std::vector<Check> conformance_checks(const std::string& device) {
+std::vector<Check> conformance_checks(const std::string& device, const Settings& settings) {
+  std::vector<std::vector<ConformanceCheck>> families;
+  if (settings.conformance) families = {copy_checks(), convert_checks(), caller_memory_checks()};
+  if (settings.unpacking) families.push_back(unpack_checks());
   std::vector<Check> checks;
-  for (const auto& family : {copy_checks(), convert_checks(), caller_memory_checks()}) {
+  for (const auto& family : families) {
     for (const ConformanceCheck& check : family) {
       const auto run = [device, check] {
         Rig rig(open_named(device), check.seed);
@@ -175,7 +178,7 @@ class SelfTest {
   void start_and_check_conformance() {
     std::list<Lane> lanes;
     for (const std::string& device : std::exchange(devices_, {})) {
-      std::vector<Check> checks = settings_.conformance ? conformance_checks(device) : std::vector<Check>();
+      std::vector<Check> checks = conformance_checks(device, settings_);
       const auto open = [device] {
         open_named(device);
         return std::string();
@@ -196,7 +199,7 @@ class SelfTest {
       if (outcome.end == Outcome::End::held) devices_.push_back(lane.device);
       return outcome.end != Outcome::End::held;
     });
-    if (settings_.conformance && !lanes.empty()) sheet_.heading("Conformance on " + join(devices_));
+    if (settings_.unpacking && !lanes.empty()) sheet_.heading("Conformance on " + join(devices_));
     finish(lanes);
   }
 
@@ -279,12 +282,21 @@ class SelfTest {
 }  // namespace
 
 void Settings::set_parts(std::string_view list) {
-  conformance = loads = speed = false;
+  conformance = unpacking = loads = speed = false;
   for (const std::string_view item : split(list, ',')) {
     const std::string part = lower(trim(item));
-    if (part != "conformance" && part != "loads" && part != "speed")
-      fail(Failure::usage, "--parts cannot be {}: choose from conformance, loads, speed.", quote(list));
-    (part == "conformance" ? conformance : (part == "loads" ? loads : speed)) = true;
+    if (part == "conformance") {
+      conformance = unpacking = true;
+    } else if (part == "unpacking") {
+      unpacking = true;
+    } else if (part == "loads") {
+      loads = true;
+    } else if (part == "speed") {
+      speed = true;
+    } else {
+      fail(Failure::usage, "--parts cannot be {}: choose from conformance, loads, speed, unpacking.",
+           quote(list));
+    }
   }
 }
 

@@ -13,6 +13,7 @@ struct Settings {
   std::string folder;           ///< for the synthetic models; empty for the benchmark's default
   std::uint64_t model_bytes = 1'000'000'000;
   bool conformance = true;
+  bool unpacking = true;  ///< those of the conformance checks that unpack frames
   bool loads = true;
   bool speed = true;
   double timeout_seconds = 60;

@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from benching import Bench
 from harness import DEVICE, copy_library, write_safetensors
 from hip_runtimes import (
     HEADERS,
@@ -109,6 +110,12 @@ def test_each_version_describes_its_gpus_and_loads(fst, model, machine, major):
     for more in ([], ["--dtype", "bf16"], ["--quantize", "int8"]):
         options = [model, "--tp", 2, *more, "--device"]
         assert fst.tensors(*options, "rocm:all", env=environment) == fst.tensors(*options, "cpu")
+
+
+def test_the_unpacking_kernel_passes_its_conformance_checks(machine):
+    done = Bench().run("--self-test", "--parts", "unpacking", "--device", "rocm:0", env=machine())
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "ok      a damaged frame is a fault" in done.stdout
 
 
 def test_each_architecture_gets_its_own_code(fst, model, machine):

@@ -66,6 +66,7 @@ void run_block() {
 
 #include "backends/gpu/checksum.cuh"
 #include "backends/gpu/ops.cuh"
+#include "backends/gpu/unpack.cuh"
 
 /// One thread may call it at a time. False if there is no such kernel, or it has no such blocks.
 bool run_on_host(std::string_view name, unsigned blocks, unsigned threads, void** arguments) {
@@ -76,6 +77,11 @@ bool run_on_host(std::string_view name, unsigned blocks, unsigned threads, void*
     running_kernel = [=] {
       fst_checksum(*static_cast<const RegionBatch*>(arguments[0]),
                    *static_cast<const fst::CrcPowers**>(arguments[1]));
+    };
+  } else if (name == "fst_unpack") {
+    running_kernel = [=] {
+      fst_unpack(*static_cast<const FrameBatch*>(arguments[0]),
+                 *static_cast<const fst::CrcPowers**>(arguments[1]));
     };
   } else {
     return false;
