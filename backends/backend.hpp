@@ -67,6 +67,9 @@ class Device {
   /// Makes host memory fit for fast uploads, to any device of this back end, while the result lives.
   virtual std::shared_ptr<void> pin(std::span<std::byte> host) = 0;
 
+  /// The same for pages of a file that are mapped read-only. Null where that is impossible or unsafe.
+  virtual std::shared_ptr<void> pin_file(std::span<const std::byte> /*pages*/) { return nullptr; }
+
   virtual std::unique_ptr<Queue> make_queue() = 0;
 
   /// Makes this the calling thread's device while the result lives, for libraries such as cuFile. No other

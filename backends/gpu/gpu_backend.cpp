@@ -217,9 +217,15 @@ class GpuDevice final : public Device {
   std::shared_ptr<void> pin(std::span<std::byte> host) override {
     const OnDevice on(index());
     check(GPU(HostRegister)(host.data(), host.size(), GPU(HostRegisterPortable)), "pin host memory");
-    return {static_cast<void*>(host.data()), [index = index()](void* address) {
-              release_on(index, [&] { return GPU(HostUnregister)(address); });
-            }};
+    return unpinned_later(host.data());
+  }
+
+  std::shared_ptr<void> pin_file(std::span<const std::byte> pages) override {
+    if (!file_pinning) return nullptr;
+    const OnDevice on(index());
+    void* address = const_cast<std::byte*>(pages.data());
+    return succeeded(GPU(HostRegister)(address, pages.size(), *file_pinning)) ? unpinned_later(address)
+                                                                              : nullptr;
   }
 
   std::unique_ptr<Queue> make_queue() override { return std::make_unique<GpuQueue>(shared_); }
@@ -229,6 +235,12 @@ class GpuDevice final : public Device {
  private:
   using Unused = std::uint32_t;
   [[nodiscard]] int index() const { return info_.id.index; }
+
+  [[nodiscard]] std::shared_ptr<void> unpinned_later(void* pinned) const {
+    return {pinned, [index = index()](void* address) {
+              release_on(index, [&] { return GPU(HostUnregister)(address); });
+            }};
+  }
 
   DeviceInfo info_;
   Shared shared_;

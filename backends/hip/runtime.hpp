@@ -1,6 +1,8 @@
 // HIP's names for backends/gpu/vendor.hpp.
 #pragma once
 
+#include <optional>
+
 #include "backends/hip/api.hpp"
 #include "fst/tensor.hpp"
 
@@ -11,6 +13,8 @@ namespace fst::gpu {
 constexpr DeviceKind kind = DeviceKind::rocm;
 constexpr const char* runtime_name = "HIP";
 constexpr const char* architecture_option = "FST_HIP_ARCHS";
+/// Never: with a file's pages pinned, AMD's driver keeps suspending the GPU's queues.
+constexpr std::optional<unsigned> file_pinning;
 using Kernel = hip::Function_t;
 
 /// Puts the thread's current device back. Before HIP 7 every call sets the thread's last error, so this one

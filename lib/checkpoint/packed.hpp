@@ -23,6 +23,9 @@ struct FrameEntry {
   std::uint16_t packing = 0;
 };
 
+/// The indices of the frames that hold a range of the data.
+constexpr Range frames_in(Range data) { return {data.begin / frame_bytes, divide_up(data.end, frame_bytes)}; }
+
 /// Where the frames of a file lie. Offsets "in the data" count unpacked bytes from the first tensor's first.
 class FrameTable {
  public:
@@ -38,7 +41,7 @@ class FrameTable {
 
   /// The bytes of the file that a range of the data is unpacked from.
   [[nodiscard]] Range stored(Range data) const {
-    return {starts_[data.begin / frame_bytes], starts_[divide_up(data.end, frame_bytes)]};
+    return {starts_[frames_in(data).begin], starts_[frames_in(data).end]};
   }
 
   /// With `from` and `to` left at 0.

@@ -23,6 +23,7 @@ struct LocalFiles {
   std::atomic<std::uint64_t> direct_bytes = 0;
   std::atomic<std::uint64_t> mapped_bytes = 0;
   std::atomic<std::uint64_t> shared_bytes = 0;
+  std::atomic<std::uint64_t> lent_bytes = 0;
   std::atomic<bool> direct_refused = false;
   std::atomic<bool> direct_lacked_descriptor = false;
   std::atomic<bool> queue_lost = false;
@@ -217,11 +218,21 @@ class LocalFetcher final : public Fetcher {
             .cold = cold,
             .queues_reads = engine.io == Io::uring,
             .best_read_bytes = best_local_read_bytes(cold),
-            .descriptors = engine.descriptors};
+            .descriptors = engine.descriptors,
+            .lends = !cold && (engine.may_map || engine.io == Io::mmap)};
   }
 
   std::unique_ptr<Reader> make_reader(const ReaderUse& use) override {
     return std::make_unique<LocalReader>(files_, use);
+  }
+
+  std::shared_ptr<const std::byte> lend(std::uint32_t file, Range range, const PinPages& pin) override {
+    std::shared_ptr<const std::byte> loan = map_pinned(*files_.table->open(file), range, pin);
+    if (!loan) return nullptr;
+    files_.bytes += range.size();
+    files_.mapped_bytes += range.size();
+    files_.lent_bytes += range.size();
+    return loan;
   }
 
   void release(std::uint32_t file, Range range) override {
@@ -234,7 +245,8 @@ class LocalFetcher final : public Fetcher {
     return {.bytes = files_.bytes,
             .direct_bytes = files_.direct_bytes,
             .mapped_bytes = files_.mapped_bytes,
-            .shared_bytes = files_.shared_bytes};
+            .shared_bytes = files_.shared_bytes,
+            .lent_bytes = files_.lent_bytes};
   }
 
   [[nodiscard]] Diagnostics diagnostics() const override {

@@ -1,6 +1,8 @@
 #include "io/mapping.hpp"
 
 #include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <csetjmp>
@@ -82,6 +84,32 @@ void MappingGuard::visit(const OpenFile& file, const std::function<void(const st
   }
   current_visit = &visit;
   visitor(visit.begin);
+}
+
+/// Each range gets a mapping of its own, since neighbours share a page and an address can be pinned only
+/// once.
+std::shared_ptr<const std::byte> map_pinned(const OpenFile& file, Range range, const PinPages& pin) {
+  if (!file.is_safe_to_map() || file.cached(range.begin, range.end) != Cached::yes) return nullptr;
+  // The cache's huge pages can only be mapped whole, and are far quicker to map than their parts.
+  const std::uint64_t start = round_down(range.begin, huge_page_bytes);
+  const std::uint64_t length = round_up(range.end, huge_page_bytes) - start;
+  void* address =
+      mmap(nullptr, length, PROT_READ, MAP_SHARED, file.file().descriptor(), static_cast<off_t>(start));
+  if (address == MAP_FAILED) return nullptr;
+  struct Loan {
+    std::shared_ptr<void> mapping;
+    std::shared_ptr<void> pinned;
+  };
+  const auto loan = std::make_shared<Loan>(Loan{{address, [length](void* old) { munmap(old, length); }}});
+  const std::uint64_t page = sysconf(_SC_PAGESIZE);
+  const std::uint64_t first = round_down(range.begin, page);
+  const std::span pages(static_cast<std::byte*>(address) + (first - start),
+                        round_up(range.end, page) - first);
+  // The driver would fault the pages in while other threads wait for it.
+  if (madvise(pages.data(), pages.size(), MADV_POPULATE_READ) != 0) return nullptr;
+  loan->pinned = pin(pages);
+  if (!loan->pinned) return nullptr;
+  return {loan, &pages[range.begin - first]};
 }
 
 }  // namespace fst

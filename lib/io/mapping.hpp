@@ -25,4 +25,8 @@ class MappingGuard {
   void visit(const OpenFile& file, const std::function<void(const std::byte*)>& visitor) const;
 };
 
+/// Maps and pins a range that is in the page cache, and gives its first byte. Null if that fails in any way,
+/// which a read of the range will then either make good or explain.
+std::shared_ptr<const std::byte> map_pinned(const OpenFile& file, Range range, const PinPages& pin);
+
 }  // namespace fst

@@ -47,6 +47,9 @@ class SharedFetcher final : public Fetcher {
   std::shared_ptr<void> register_buffer(unsigned device, std::span<std::byte> buffer) override {
     return fetcher_->register_buffer(device, buffer);
   }
+  std::shared_ptr<const std::byte> lend(std::uint32_t file, Range range, const PinPages& pin) override {
+    return fetcher_->lend(file, range, pin);
+  }
   void release(std::uint32_t file, Range range) override { fetcher_->release(file, range); }
   void check_unchanged() override { fetcher_->check_unchanged(); }
   [[nodiscard]] FetchTotals totals() const override { return fetcher_->totals(); }

@@ -114,6 +114,7 @@ struct FetchTraits {
   bool shares = false;     ///< reads may go through a cache that other processes fill too
   unsigned processes = 1;  ///< that load on the same CPUs, this one included
   DescriptorBudget descriptors;
+  bool lends = false;  ///< Fetcher::lend is likely to succeed
 };
 
 /// How a run will use its readers.
@@ -132,10 +133,14 @@ struct ReaderUse {
 struct FetchTotals {
   std::uint64_t bytes = 0;
   std::uint64_t direct_bytes = 0;  ///< the part that bypassed the page cache
-  std::uint64_t mapped_bytes = 0;  ///< the part that was copied from a mapping
+  std::uint64_t mapped_bytes = 0;  ///< the part that was taken from a mapping
   std::uint64_t device_bytes = 0;  ///< the part that went straight to a device
   std::uint64_t shared_bytes = 0;  ///< the part that went through a cache shared with other processes
+  std::uint64_t lent_bytes = 0;    ///< the part of `mapped_bytes` that no CPU touched
 };
+
+/// Makes whole pages of a mapped file fit for a device to read, while the result lives. Null if it can't.
+using PinPages = std::function<std::shared_ptr<void>(std::span<const std::byte>)>;
 
 /// The bulk reading of one load, which may have many runs. Safe to share between threads.
 class Fetcher {
@@ -149,6 +154,13 @@ class Fetcher {
 
   /// Where bytes land on a device: readies a buffer there for reads, for as long as the result lives.
   virtual std::shared_ptr<void> register_buffer(unsigned /*device*/, std::span<std::byte> /*buffer*/) {
+    return nullptr;
+  }
+
+  /// In place of a read: the first byte of a range where it lies in memory already, pinned for as long as the
+  /// result lives. Null if it must be read. No CPU may touch it, since the file could shrink.
+  virtual std::shared_ptr<const std::byte> lend(std::uint32_t /*file*/, Range /*range*/,
+                                                const PinPages& /*pin*/) {
     return nullptr;
   }
 

@@ -129,6 +129,7 @@ Report Loader::report() const {
   report.bytes_read_direct = totals.direct_bytes;
   report.bytes_read_mapped = totals.mapped_bytes;
   report.bytes_read_shared = totals.shared_bytes;
+  report.bytes_read_in_place = totals.lent_bytes;
   report.bytes_sent += totals.device_bytes;
   add_all(report, fetcher_->diagnostics());
   checks_.add_to(report);

@@ -14,7 +14,25 @@ bool keeps_weights_in_scratch(const Options& options) {
   return options.quantize && options.scale == Scale::tensor;
 }
 
+/// Whether no CPU has to look at most of the bytes, which it does only to take their checksums.
+bool needs_no_host_checksums(const Catalog& catalog, const Options& options) {
+  const auto has_stored_crc = [](const SourceTensor& tensor) { return tensor.stored_crc.has_value(); };
+  return options.verify == Verify::off || catalog.packed.size() == catalog.files.size() ||
+         std::ranges::all_of(catalog.tensors, has_stored_crc);
+}
+
 }  // namespace
+
+/// Pinning the page cache is as fast as four copying threads, but the bus stands idle whenever pages are
+/// unpinned. So it pays only where there are too few threads to fill the bus by copying.
+bool Tuner::borrows(const Layout& layout, const Tuning& tuning) const {
+  constexpr unsigned most_threads = 5;
+  const PipelineSettings& settings = tuning.settings;
+  return settings.path == Path::bus && setup_.devices.front().id.kind == DeviceKind::cuda &&
+         tuning.traits.lends && settings.threads <= most_threads &&
+         !feeds_parts(settings.path, layout, setup_.devices.size()) &&
+         needs_no_host_checksums(*setup_.catalog, setup_.options);
+}
 
 /// A warm load is bound by CPU copies, of which 16 fill one GPU's bus. A cold one is bound by the disk, which
 /// wants many reads in flight: from more threads, where each can have only one.
@@ -34,6 +52,7 @@ unsigned Tuner::default_threads(const FetchTraits& traits) const {
 /// pin. The host has no bus, but its cold reads start before the last ones are summed.
 unsigned Tuner::spare_slots(const Tuning& tuning) const {
   if (tuning.settings.path == Path::host) return tuning.traits.cold ? 4 : 0;
+  if (tuning.settings.borrows) return tuning.settings.threads == 1 ? 1 : 3;
   return keeps_weights_in_scratch(setup_.options) ? 6 : 4;
 }
 
@@ -56,26 +75,44 @@ std::uint64_t Tuner::size_slots(const Layout& layout, std::uint64_t in_flight, T
   // A copy costs about 3 microseconds beyond its bytes, so it takes 8 MiB to reach 98% of PCIe 5, and 4 MiB
   // to reach 96%. Several buses take more than the CPUs can give them, and share the pinned memory.
   const std::uint64_t devices = setup_.devices.size();
-  const std::uint64_t copy_bytes = devices > 2 ? 4 * MiB : 8 * MiB;
-  const std::uint64_t window = on_host ? chunk : std::clamp(copy_bytes / shrink, chunk, 16 * chunk);
-  limits.gathers = needs_gathering(settings.path, layout, devices);
+  // Borrowing has a far larger cost for each window.
+  const std::uint64_t copy_bytes = settings.borrows ? 32 * MiB : (devices > 2 ? 4 * MiB : 8 * MiB);
+  const std::uint64_t most_chunks = settings.borrows ? 32 : 16;
+  const std::uint64_t window = on_host ? chunk : std::clamp(copy_bytes / shrink, chunk, most_chunks * chunk);
+  const bool in_parts = feeds_parts(settings.path, layout, devices);
+  limits.gathers = needs_gathering(settings.path, *setup_.catalog, layout, devices);
+  // Ranks in processes of their own keep to file order, so that they want the same blocks at the same time.
+  limits.keeps_file_order = in_parts && devices == 1;
   const std::uint64_t being_read =
       settings.threads * (traits.lands_on_device ? window : settings.depth * chunk);
-  settings.slots = divide_up(being_read, window * (limits.gathers ? devices : 1)) + spare_slots(tuning);
+  settings.slots = divide_up(being_read, window * (in_parts ? devices : 1)) + spare_slots(tuning);
   limits.window_bytes = window;
   limits.scratch_window_bytes = on_host || options.stream ? window : 4 * window;
+
+  // BF16 weights unpack to half as much again. A GPU is quickly done with a window, so a few areas serve all
+  // the slots.
+  std::uint64_t area_bytes = 0;
+  if (!setup_.catalog->packed.empty()) {
+    limits.stored_bytes = window;
+    limits.window_bytes = round_up(on_host ? window : window + (window / 2), frame_bytes);
+    settings.areas = on_host ? settings.threads : (settings.borrows ? 2 : 5);
+    area_bytes = std::min(settings.areas, settings.slots) * (limits.window_bytes + frame_bytes);
+  }
 
   // When streaming, a slot may need four times as much again for widened results.
   const bool widens = options.dtype || options.dequantize;
   const std::uint64_t results = options.stream ? (widens ? 4 : 1) : 0;
   const std::uint64_t slot_bytes = settings.slots * (window + (256 * KiB));
-  const std::uint64_t on_device = (slot_bytes * (1 + results)) + (8 * MiB);
+  const std::uint64_t result_bytes = settings.slots * (limits.window_bytes + (256 * KiB)) * results;
+  const std::uint64_t on_device = slot_bytes + result_bytes + area_bytes + (8 * MiB);
   // Left at 0 where it is of no use, so that the plan's schedule serves however many threads the run gets.
   if (options.dequantize || options.quantize)
     limits.scratch_slack_bytes = memory_beyond_tensors - std::min(memory_beyond_tensors, on_device);
   const std::uint64_t for_ring = keeps_weights_in_scratch(options) ? least_scratch_slack(limits) : 0;
-  const std::uint64_t downloads = options.stream && !options.save.empty() ? results : 0;
-  const std::uint64_t pinned = settings.path == Path::bus ? devices * slot_bytes * (1 + downloads) : 0;
+  const std::uint64_t download_bytes = options.save.empty() ? 0 : result_bytes;
+  const std::uint64_t loan_bytes = settings.borrows ? 2 * window : 0;
+  const std::uint64_t pinned =
+      settings.path == Path::bus ? (devices * (slot_bytes + download_bytes)) + loan_bytes : 0;
   const std::uint64_t read_buffers = limits.gathers ? being_read + (settings.threads * chunk) : 0;
   return std::max(on_device + for_ring, pinned + read_buffers);
 }
@@ -91,6 +128,7 @@ Tuning Tuner::tune(const Layout& layout, const FetchTraits& traits) const {
                                                                            std::max(options.queue_depth, 1U)),
        .checksums = options.verify != Verify::off,
        .check_finite = options.check_finite}};
+  tuning.settings.borrows = borrows(layout, tuning);
   std::uint64_t in_flight = 128 * MiB;
   while (size_slots(layout, in_flight, tuning) > memory_beyond_tensors && in_flight > 4 * MiB) in_flight /= 2;
   return tuning;
@@ -108,14 +146,15 @@ std::string Tuner::explain(const Tuning& tuning) const {
   const bool lacks_descriptors = settings.threads < default_threads(tuning.traits);
   return fmt::format(
       "the files {}, so {} is the source: {} ({}), reads of {} ({}), {} in flight for each thread ({}), "
-      "and up to {} of {}",
+      "and up to {} of {}{}",
       options.direct == Direct::on ? "are read directly" : (tuning.traits.cold ? "look cold" : "look cached"),
       limit, format_count(settings.threads, "thread"),
       because(options.threads != 0,
               lacks_descriptors ? "a low ulimit -n" : format_count(cpus_, "usable CPU") + among),
       format_bytes(settings.chunk_bytes), because(options.chunk_size != 0, std::string(limit)),
       settings.depth, because(options.queue_depth != 0, std::string(limit)),
-      format_count(settings.slots, "slot"), format_bytes(tuning.limits.window_bytes));
+      format_count(settings.slots, "slot"), format_bytes(tuning.limits.window_bytes),
+      settings.borrows ? "; one thread has the GPU read the page cache in place" : "");
 }
 
 void describe_run(const Tuning& tuning, const RunSizes& sizes, Report& report) {

@@ -26,6 +26,7 @@ class Tuner {
 
  private:
   [[nodiscard]] unsigned default_threads(const FetchTraits& traits) const;
+  [[nodiscard]] bool borrows(const Layout& layout, const Tuning& tuning) const;
   [[nodiscard]] unsigned spare_slots(const Tuning& tuning) const;
   std::uint64_t size_slots(const Layout& layout, std::uint64_t in_flight, Tuning& tuning) const;
 

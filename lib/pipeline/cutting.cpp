@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "pipeline/gathering.hpp"
+#include "pipeline/unpacking.hpp"
 #include "sys/assert.hpp"
 
 namespace fst {
@@ -29,6 +30,7 @@ void aim(const Run& run, const Ledger& ledger, Piece& piece) {
 
 /// A source with a stored checksum can only be checked whole, however little of it is kept.
 bool may_skip_bytes(const Run& run, const Window& window) {
+  if (window.packed) return false;  // its stretches have left out all that can be
   if (run.settings.path == Path::direct) return true;
   return run.layout.skips_bytes() &&
          std::ranges::none_of(run.schedule.sources_of(window), [&](std::uint32_t source) {
@@ -37,24 +39,30 @@ bool may_skip_bytes(const Run& run, const Window& window) {
 }
 
 /// Points each op at where its bytes will be within the device's reach.
-void bind_sources(const Run& run, const OpenWindow& open, Portion& portion) {
+void bind_portion(const Run& run, const OpenWindow& open, Portion& portion) {
   const Window& window = run.schedule.windows[open.index];
   const unsigned device = portion.slot->device;
-  if (run.gathers() && !window.from_scratch) return plan_gathering(run, portion);
-  const std::byte* first_byte = window.from_scratch ? nullptr : read_address(run, open, device, window.begin);
-  if (run.settings.path == Path::bus && !window.from_scratch) {
-    portion.upload = {first_byte, window.bytes()};
-    first_byte = run.staging(device, portion.slot->index);
-  }
-  for (Piece& piece : portion.pieces) {
-    piece.op.src = window.from_scratch ? run.scratch(device) + piece.in_scratch
-                                       : first_byte + (piece.source.offset - window.begin);
-    piece.op.src += piece.lead;
-    piece.op.src_pitch = piece.source.pitch;
+  if (window.from_scratch) {
+    for (Piece& piece : portion.pieces)
+      bind_sources({&piece, 1}, run.scratch(device) + piece.in_scratch, piece.source.offset);
+  } else if (run.gathers()) {
+    plan_gathering(run, portion);
+  } else if (run.settings.path == Path::bus) {
+    portion.upload = {first_byte_read(run, open, portion), window.bytes()};
+    bind_sources(portion.pieces, run.staging(device, portion.slot->index), window.begin);
+  } else {
+    bind_sources(portion.pieces, first_byte_read(run, open, portion), window.begin);
   }
 }
 
 }  // namespace
+
+void bind_sources(std::span<Piece> pieces, const std::byte* address, std::uint64_t offset) {
+  for (Piece& piece : pieces) {
+    piece.op.src = address + (piece.source.offset - offset) + piece.lead;
+    piece.op.src_pitch = piece.source.pitch;
+  }
+}
 
 void cut_once(const Run& run, const Ledger& ledger, OpenWindow& open) {
   const std::lock_guard lock(open.cutting);
@@ -74,12 +82,18 @@ void cut_once(const Run& run, const Ledger& ledger, OpenWindow& open) {
   }
   for (Portion& portion : open.portions) {
     portion.pieces = std::ranges::equal_range(open.pieces, portion.slot->device, {}, &Piece::device);
-    bind_sources(run, open, portion);
+    if (!window.packed) bind_portion(run, open, portion);
+  }
+  if (window.packed) {
+    share_frames(run, open);
+  } else if (run.is_vouched_for(window)) {
+    open.portions.front().vouched = {window.range()};
   }
   if (run.devices.size() > 1) std::ranges::sort(open.copies, {}, &Piece::source);
   const bool fills_window = !open.pieces.empty() && open.pieces.front().source.offset == window.begin &&
                             open.pieces.back().source.end() == window.end;
-  const bool in_place = run.settings.path == Path::host && fills_window && is_one_run(run, open.pieces);
+  const bool in_place =
+      run.settings.path == Path::host && !window.packed && fills_window && is_one_run(run, open.pieces);
   open.final_place = in_place ? open.pieces.front().op.dst : nullptr;
   open.is_cut = true;
 }

@@ -1,6 +1,7 @@
 #include "pipeline/delivery.hpp"
 
 #include "pipeline/cutting.hpp"
+#include "pipeline/unpacking.hpp"
 #include "sys/assert.hpp"
 
 namespace fst {
@@ -14,21 +15,18 @@ class Delivery {
       : run_(run), ledger_(ledger), open_(open), portion_(portion), slot_(*portion.slot) {}
 
   std::uint64_t deliver() {
-    ready_slot();
+    ready_slots();
+    if (run_.schedule.windows[open_.index].packed) return deliver_packed();
     const Pieces pieces = portion_.pieces;
     const std::span<const std::byte> upload = portion_.upload;
-    if (!upload.empty() && is_one_run(run_, pieces)) {
-      const Op& first = pieces.front().op;
-      const std::uint64_t bytes = pieces.back().op.src + pieces.back().source.bytes() - first.src;
-      queue().upload(first.dst, upload.data() + (first.src - staging()), bytes);
-      return bytes;
-    }
     if (!upload.empty()) {
+      const std::vector<Region> sums = ledger_.sums_on_arrival(open_, portion_, staging());
+      if (sums.empty() && !pieces.empty() && is_one_run(run_, pieces)) return upload_to_outputs();
       FST_ASSERT(upload.size() <= run_.sizes.staging_bytes);
       queue().upload(staging(), upload.data(), upload.size());
-      ledger_.enter_upload(open_, portion_);
+      queue().checksum(sums);
     }
-    run_.destination.keeps_outputs() ? run_ops(pieces) : pass_through(pieces);
+    move_pieces();
     return upload.size();
   }
 
@@ -38,15 +36,41 @@ class Delivery {
 
   /// Pinning is a load's largest fixed cost. Done for one slot at a time, it overlaps the first reads and
   /// copies, and so does making the queues.
-  void ready_slot() {
-    Device& device = *run_.devices[slot_.device];
-    if (!slot_.queue) slot_.queue = device.make_queue();
-    if (slot_.pinned || slot_.memory_bytes == 0 || run_.settings.path == Path::host) return;
+  void ready_slots() {
+    if (!slot_.queue) slot_.queue = run_.devices[slot_.device]->make_queue();
+    if (run_.gathers()) return pin(slot_, portion_.upload.size());
+    if (open_.lent == nullptr) pin(*open_.portions.front().slot, run_.sizes.window_bytes);
+    if (run_.sizes.download_bytes > 0) pin(slot_, run_.sizes.window_bytes);
+  }
+
+  void pin(Slot& slot, std::uint64_t bytes_in_use) {
+    if (slot.pinned || slot.memory_bytes == 0 || run_.settings.path == Path::host) return;
     // The driver would fault the pages beyond the window in while other threads wait for it.
-    const std::uint64_t in_use = run_.gathers() ? portion_.upload.size() : run_.sizes.window_bytes;
-    const std::span memory(slot_.memory.get(), slot_.memory_bytes);
-    touch_pages(memory.subspan(in_use));
-    slot_.pinned = device.pin(memory);
+    const std::span memory(slot.memory.get(), slot.memory_bytes);
+    touch_pages(memory.subspan(bytes_in_use));
+    slot.pinned = run_.devices[slot.device]->pin(memory);
+  }
+
+  std::uint64_t upload_to_outputs() {
+    const Piece& last = portion_.pieces.back();
+    const Op& first = portion_.pieces.front().op;
+    const std::uint64_t bytes = last.op.src + last.source.bytes() - first.src;
+    queue().upload(first.dst, portion_.upload.data() + (first.src - staging()), bytes);
+    return bytes;
+  }
+
+  std::uint64_t deliver_packed() {
+    const std::uint64_t bytes_sent = unpack(run_, open_, portion_, first_byte_read(run_, open_, portion_),
+                                            ledger_.fault_of(open_, portion_));
+    const std::byte* first_byte = unpacked_address(run_, open_, portion_);
+    bind_sources(portion_.pieces, first_byte, run_.schedule.windows[open_.index].begin);
+    queue().checksum(ledger_.sums_on_arrival(open_, portion_, first_byte));
+    move_pieces();
+    return bytes_sent;
+  }
+
+  void move_pieces() {
+    run_.destination.keeps_outputs() ? run_ops(portion_.pieces) : pass_through(portion_.pieces);
   }
 
   void run_ops(Pieces pieces) {
@@ -110,7 +134,7 @@ class Delivery {
 std::uint64_t deliver(const Run& run, Ledger& ledger, const OpenWindow& open) {
   std::uint64_t bytes_sent = 0;
   for (const Portion& portion : open.portions) {
-    if (!portion.pieces.empty()) bytes_sent += Delivery(run, ledger, open, portion).deliver();
+    if (portion.has_work()) bytes_sent += Delivery(run, ledger, open, portion).deliver();
   }
   return bytes_sent;
 }

@@ -88,8 +88,13 @@ class Ledger::Inspection {
   std::vector<Op> counts_;
 };
 
+Ledger::SumPlaces::SumPlaces(const Schedule& schedule)
+    : outputs(schedule.windows.size()),
+      inputs(outputs + std::ranges::max(schedule.tally_counts)),
+      end(inputs + schedule.inputs.size()) {}
+
 std::uint64_t Ledger::device_bytes(const Schedule& schedule) {
-  return tally_bytes(schedule) + round_up(schedule.windows.size() * sizeof(std::uint32_t), tensor_alignment);
+  return tally_bytes(schedule) + round_up(SumPlaces(schedule).end * sizeof(std::uint32_t), tensor_alignment);
 }
 
 std::uint64_t Ledger::host_bytes(const Schedule& schedule) {
@@ -99,6 +104,7 @@ std::uint64_t Ledger::host_bytes(const Schedule& schedule) {
 
 Ledger::Ledger(const Run& run)
     : run_(run),
+      places_(run.schedule),
       read_by_output_(run.layout.outputs.size()),
       read_by_window_(run.schedule.windows.size()),
       sent_by_window_(run.schedule.windows.size() * run.devices.size()) {
@@ -113,8 +119,19 @@ Tally* Ledger::tally_of(std::uint32_t output) const {
   return reinterpret_cast<Tally*>(run_.ledger_memory(route.device)) + route.tally;
 }
 
-std::uint32_t* Ledger::arrivals_on(unsigned device) const {
+std::uint32_t* Ledger::sums_on(unsigned device) const {
   return reinterpret_cast<std::uint32_t*>(run_.ledger_memory(device) + tally_bytes(run_.schedule));
+}
+
+std::uint32_t* Ledger::fault_of(const OpenWindow& open, const Portion& portion) const {
+  return sums_on(portion.slot->device) + open.index;
+}
+
+bool Ledger::is_checked_by_stored_crc(std::uint32_t output) const {
+  const auto rects = run_.layout.rects_of(run_.layout.outputs[output]);
+  const auto stored = rects.empty() ? stored_.end() : stored_.find(rects.front().source);
+  return stored != stored_.end() && stored->second.whole_copy == output &&
+         run_.is_vouched_for(run_.catalog.tensors[stored->first]);
 }
 
 std::atomic<std::uint32_t>& Ledger::sent(std::uint32_t window, unsigned device) {
@@ -133,8 +150,8 @@ bool Ledger::sums_whole(const Window& window) const {
 }
 
 void Ledger::enter_read(const OpenWindow& open, Range chunk, const std::byte* data) {
-  if (!run_.settings.checksums || run_.settings.path == Path::direct) return;
   const Window& window = run_.schedule.windows[open.index];
+  if (!run_.settings.checksums || run_.settings.path == Path::direct || run_.is_vouched_for(window)) return;
   if (sums_whole(window)) read_by_window_[open.index] ^= term_of(window.range(), chunk, data);
   sum_copies(open, chunk, data);
   for (const std::uint32_t index : run_.schedule.sources_of(window)) {
@@ -172,20 +189,56 @@ void Ledger::sum_copies(const OpenWindow& open, Range chunk, const std::byte* da
   }
 }
 
-void Ledger::enter_upload(const OpenWindow& open, const Portion& portion) {
-  // A converted output's CRC says nothing of what was read, so those bytes are checked as they arrive.
+std::vector<Region> Ledger::sums_on_arrival(const OpenWindow& open, const Portion& portion,
+                                            const std::byte* address) {
   const Window& window = run_.schedule.windows[open.index];
-  if (!run_.settings.checksums || !window.converts) return;
-  const Slot& slot = *portion.slot;
-  slot.queue->checksum(std::array{Region{.data = run_.staging(slot.device, slot.index),
-                                         .row_bytes = portion.upload.size(),
-                                         .sum = arrivals_on(slot.device) + open.index}});
-  sent(open.index, slot.device) =
-      sums_whole(window) ? read_by_window_[open.index].load() : crc_extend(0, portion.upload);
+  const auto is_copied = [&](const Piece& piece) { return run_.is_copied(piece.output); };
+  std::vector<Region> sums;
+  if (!run_.settings.checksums) return sums;
+  if (run_.is_vouched_for(window)) {
+    add_sums_of_sources(window, portion, address, sums);
+    add_sums_of_copies(portion, sums);
+  } else if (!std::ranges::all_of(portion.pieces, is_copied)) {
+    // A converted output's CRC says nothing of what was read, so those bytes are checked as they arrive.
+    const unsigned device = portion.slot->device;
+    sums.push_back(
+        {.data = address, .row_bytes = portion.upload.size(), .sum = sums_on(device) + open.index});
+    sent(open.index, device) =
+        sums_whole(window) ? read_by_window_[open.index].load() : crc_extend(0, portion.upload);
+  }
+  return sums;
+}
+
+void Ledger::add_sums_of_sources(const Window& window, const Portion& portion, const std::byte* address,
+                                 std::vector<Region>& sums) {
+  for (const std::uint32_t index : run_.schedule.sources_of(window)) {
+    const auto stored = stored_.find(index);
+    if (stored == stored_.end() || stored->second.whole_copy) continue;
+    const SourceTensor& source = run_.catalog.tensors[index];
+    const std::uint64_t source_end = source.offset + source.bytes;
+    for (const Range range : portion.vouched) {
+      const Range part{std::max(range.begin, source.offset), std::min(range.end, source_end)};
+      if (part.begin >= part.end) continue;
+      sums.push_back({.data = address + (part.begin - window.begin),
+                      .row_bytes = part.size(),
+                      .bytes_after = source_end - part.end,
+                      .sum = sums_on(portion.slot->device) + places_.inputs + run_.schedule.input_of(index)});
+      stored->second.bytes_on_devices += part.size();
+    }
+  }
+}
+
+void Ledger::add_sums_of_copies(const Portion& portion, std::vector<Region>& sums) const {
+  for (const Piece& piece : portion.pieces) {
+    if (!piece.output || !run_.is_copied(piece.output) || is_checked_by_stored_crc(*piece.output)) continue;
+    sums.push_back(
+        region_of(run_.layout.outputs[*piece.output], piece.target, piece.op.src, piece.op.src_pitch));
+    sums.back().sum = sums_on(piece.device) + places_.outputs + run_.schedule.routes[*piece.output].tally;
+  }
 }
 
 void Ledger::enter_ops(const OpenWindow& open, std::span<const Piece> pieces, Queue& queue) {
-  const bool on_host = run_.settings.path == Path::host;
+  const bool on_host = run_.settings.path == Path::host && !run_.schedule.windows[open.index].packed;
   Inspection inspection(*this);
   for (const Piece& piece : pieces) {
     const bool summed_as_read = on_host && stays_where_read(run_, open, piece);
@@ -224,17 +277,13 @@ void Ledger::enter_complete(std::uint32_t windows, std::span<Queue* const> queue
 Audit Ledger::close(std::span<Queue* const> queues) {
   const Schedule& schedule = run_.schedule;
   enter_complete(schedule.windows.size(), queues);
-  std::vector<std::uint32_t> arrivals(schedule.windows.size());
   for (unsigned device = 0; device < queues.size(); ++device) {
     // A lone device has the tallies in the outputs' order already.
     const bool is_alone = queues.size() == 1;
     fetch(*queues[device],
           std::span(is_alone ? audit_.tallies : fetched_).first(schedule.tally_counts[device]),
           run_.ledger_memory(device));
-    fetch(*queues[device], std::span(arrivals), reinterpret_cast<const std::byte*>(arrivals_on(device)));
-    for (std::uint32_t window = 0; window < arrivals.size(); ++window) {
-      if (arrivals[window] != sent(window, device)) audit_.damaged_windows.push_back(window);
-    }
+    collect_sums(device, *queues[device]);
     for (std::size_t i = 0; i < schedule.routes.size() && !is_alone; ++i) {
       if (schedule.routes[i].device == device) audit_.tallies[i] = fetched_[schedule.routes[i].tally];
     }
@@ -243,19 +292,51 @@ Audit Ledger::close(std::span<Queue* const> queues) {
   return std::move(audit_);
 }
 
+void Ledger::collect_sums(unsigned device, Queue& queue) {
+  const Schedule& schedule = run_.schedule;
+  const bool any_vouched = std::ranges::any_of(
+      schedule.windows, [&](const Window& window) { return run_.is_vouched_for(window); });
+  std::vector<std::uint32_t> sums(any_vouched ? places_.end : places_.outputs);
+  fetch(queue, std::span(sums), reinterpret_cast<const std::byte*>(sums_on(device)));
+  for (std::uint32_t index = 0; index < schedule.windows.size(); ++index) {
+    const Window& window = schedule.windows[index];
+    if (sums[index] == sent(index, device)) continue;
+    if (window.packed) {
+      audit_.damaged_frames.push_back(
+          {window.file, frames_in(window.range()).begin + ((sums[index] - 1) / frame_bytes)});
+    } else {
+      audit_.damaged_windows.push_back(index);
+    }
+  }
+  if (!any_vouched) return;
+  for (std::size_t i = 0; i < schedule.routes.size(); ++i) {
+    if (schedule.routes[i].device == device)
+      read_by_output_[i] ^= sums[places_.outputs + schedule.routes[i].tally];
+  }
+  for (auto& [index, stored] : stored_) stored.read ^= sums[places_.inputs + schedule.input_of(index)];
+}
+
 void Ledger::compare() {
   const Schedule& schedule = run_.schedule;
-  const bool host_saw_bytes = run_.settings.path != Path::direct;
-  audit_.had_one_copy = had_one_copy_ || (!host_saw_bytes && !schedule.windows.empty());
-  for (std::uint32_t i = 0; i < schedule.routes.size() && host_saw_bytes; ++i) {
-    if (schedule.routes[i].copied && audit_.tallies[i].crc != read_by_output_[i])
+  const auto was_summed = [&](std::uint32_t source) {
+    return run_.settings.path != Path::direct || run_.is_vouched_for(run_.catalog.tensors[source]);
+  };
+  audit_.had_one_copy = had_one_copy_ || !std::ranges::all_of(schedule.sources, was_summed);
+  for (std::uint32_t i = 0; i < schedule.routes.size(); ++i) {
+    if (!schedule.routes[i].copied || audit_.tallies[i].crc == read_by_output_[i]) continue;
+    if (!is_checked_by_stored_crc(i) &&
+        std::ranges::all_of(run_.layout.rects_of(run_.layout.outputs[i]), was_summed, &CopyRect::source))
       audit_.damaged_outputs.push_back(i);
   }
   for (const auto& [index, stored] : stored_) {
+    const SourceTensor& source = run_.catalog.tensors[index];
+    if (!stored.whole_copy && run_.catalog.packed.contains(source.file) &&
+        stored.bytes_on_devices < source.bytes)
+      continue;
     std::optional<std::uint32_t>& found = audit_.stored_crcs.emplace_back(index).found;
-    if (!stored.whole_copy && !host_saw_bytes) continue;
+    if (!stored.whole_copy && !was_summed(index)) continue;
     found = crc_finish(stored.whole_copy ? audit_.tallies[*stored.whole_copy].crc : stored.read.load(),
-                       run_.catalog.tensors[index].bytes);
+                       source.bytes);
   }
 }
 

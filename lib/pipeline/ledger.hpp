@@ -3,6 +3,10 @@
 //   an output whose bytes are the file's   what was read       against  the output's own memory
 //   a window with bytes to be converted    what was uploaded   against  the staging memory that they reached
 //   a source with a stored checksum        what --save stored  against  a whole copy of it, or what was read
+//   a frame of a packed file               what --pack stored  against  the memory that it was unpacked into
+//
+// The host sums what was read, unless stored checksums vouch for it (Run::is_vouched_for). The devices then
+// take those sums, of what arrived, and none is needed for an output that is a whole copy of its source.
 //
 // Every sum is the linear part of a CRC (see ops/crc_math.hpp), so its terms can be added in any order.
 #pragma once
@@ -26,11 +30,18 @@ struct Audit {
     std::optional<std::uint32_t> found;  ///< absent if no checksum covers the source as it is stored
   };
 
+  struct DamagedFrame {
+    std::uint32_t file = 0;
+    std::uint64_t frame = 0;
+    auto operator<=>(const DamagedFrame&) const = default;
+  };
+
   std::vector<Tally> tallies;                  ///< by output
   std::vector<std::uint32_t> damaged_windows;  ///< whose bytes changed on the way to a device
   std::vector<std::uint32_t> damaged_outputs;  ///< whose bytes are not those that were read
-  std::vector<StoredCrc> stored_crcs;
-  bool had_one_copy = false;  ///< some bytes had nothing to be compared with
+  std::vector<DamagedFrame> damaged_frames;    ///< at most one of each window
+  std::vector<StoredCrc> stored_crcs;          ///< without packed sources of which only some frames were read
+  bool had_one_copy = false;                   ///< some bytes had nothing to be compared with
 };
 
 class Ledger {
@@ -46,14 +57,19 @@ class Ledger {
   /// Where an output's ops count overflows and the like.
   [[nodiscard]] Tally* tally_of(std::uint32_t output) const;
 
-  // Workers call these three, at once for different chunks and windows.
+  // Workers call these four, at once for different chunks and windows.
 
   /// A chunk of the window is at `data`, as the file has it, and still in this thread's cache. Owns nothing
   /// meanwhile.
   void enter_read(const OpenWindow& open, Range chunk, const std::byte* data);
 
-  /// The portion's upload has been queued.
-  void enter_upload(const OpenWindow& open, const Portion& portion);
+  /// The sums that the caller must have the device take, once the portion's bytes are at `address` and before
+  /// its ops run. The ops know their sources already.
+  std::vector<Region> sums_on_arrival(const OpenWindow& open, const Portion& portion,
+                                      const std::byte* address);
+
+  /// For Unpacking::fault.
+  [[nodiscard]] std::uint32_t* fault_of(const OpenWindow& open, const Portion& portion) const;
 
   /// The ops of these pieces have been put on `queue`.
   void enter_ops(const OpenWindow& open, std::span<const Piece> pieces, Queue& queue);
@@ -76,16 +92,32 @@ class Ledger {
   struct StoredSum {
     std::optional<std::uint32_t> whole_copy;  ///< an output whose CRC serves, so that `read` isn't needed
     std::atomic<std::uint32_t> read = 0;
+    std::atomic<std::uint64_t> bytes_on_devices = 0;  ///< that they have summed
   };
 
   [[nodiscard]] bool inspects_pieces() const;
   [[nodiscard]] bool sums_whole(const Window& window) const;
-  [[nodiscard]] std::uint32_t* arrivals_on(unsigned device) const;
+  [[nodiscard]] bool is_checked_by_stored_crc(std::uint32_t output) const;
+  [[nodiscard]] std::uint32_t* sums_on(unsigned device) const;
   [[nodiscard]] std::atomic<std::uint32_t>& sent(std::uint32_t window, unsigned device);
   void sum_copies(const OpenWindow& open, Range chunk, const std::byte* data);
+  void add_sums_of_sources(const Window& window, const Portion& portion, const std::byte* address,
+                           std::vector<Region>& sums);
+  void add_sums_of_copies(const Portion& portion, std::vector<Region>& sums) const;
+  void collect_sums(unsigned device, Queue& queue);
   void compare();
 
+  /// Where each kind of sum starts in the array that follows a device's tallies. The windows' come first.
+  struct SumPlaces {
+    explicit SumPlaces(const Schedule& schedule);
+
+    std::uint64_t outputs;  ///< by Route::tally: what arrived for each
+    std::uint64_t inputs;   ///< by Schedule::inputs: what arrived of each
+    std::uint64_t end;
+  };
+
   const Run& run_;
+  SumPlaces places_;
   Sums read_by_output_;
   Sums read_by_window_;
   Sums sent_by_window_;                        ///< and then by device

@@ -24,6 +24,13 @@ struct Portion {
   std::span<Piece> pieces;
   std::vector<Gathering> gatherings;  ///< by source
   std::span<const std::byte> upload;  ///< on Path::bus: what is sent to the start of the staging memory
+
+  std::vector<Range> frames;  ///< of a packed window: the indices of those that the device unpacks
+  unsigned area = 0;          ///< where it does so; the pool's, from delivery on
+  /// The parts of the window that this device adds to the sums of stored checksums. No other device does.
+  std::vector<Range> vouched;
+
+  [[nodiscard]] bool has_work() const { return !pieces.empty() || !frames.empty() || !vouched.empty(); }
 };
 
 /// A window that has been given its slots, and is not complete yet.
@@ -41,7 +48,9 @@ struct OpenWindow {
   State state = State::unused;
   std::uint32_t index = 0;  ///< in Schedule::windows
   std::uint64_t reads_left = 0;
-  std::vector<Portion> portions;  ///< by device, for those that the window concerns
+  std::span<const Range> untaken;  ///< its stretches with reads that no thread has taken
+  std::uint64_t reads_taken = 0;   ///< of the first of those
+  std::vector<Portion> portions;   ///< by device, for those that the window concerns
 
   // Made once for each window, by the first thread that needs them, as is the rest of each portion.
   std::mutex cutting;
@@ -52,7 +61,8 @@ struct OpenWindow {
   bool reads_whole = false;          ///< the bytes between those are needed too
   std::byte* final_place = nullptr;  ///< in the outputs, if the whole window can be read straight there
 
-  bool read_in_place = false;  ///< the reader did use `final_place`
+  bool read_in_place = false;       ///< the reader did use `final_place`
+  const std::byte* lent = nullptr;  ///< its first stored byte, if it is borrowed and not read
 };
 
 /// Whether the place that a piece was read or uploaded to serves as its destination, so that it needs no op.
@@ -63,12 +73,18 @@ inline bool stays_where_read(const Run& run, const OpenWindow& open, const Piece
 
 /// Where a byte of a window that is not gathered is read to, unless that is in place. Only on Path::direct
 /// does each device read for itself.
-inline std::byte* read_address(const Run& run, const OpenWindow& open, unsigned device,
+inline std::byte* read_address(const Run& run, const OpenWindow& open, const Portion& portion,
                                std::uint64_t file_offset) {
   std::byte* memory = run.settings.path == Path::direct
-                          ? run.staging(device, open.portions[device].slot->index)
+                          ? run.staging(portion.slot->device, portion.slot->index)
                           : open.portions.front().slot->memory.get();
-  return memory + (file_offset - round_down(run.schedule.windows[open.index].begin, read_alignment));
+  return memory + (file_offset - round_down(run.schedule.windows[open.index].stored.begin, read_alignment));
+}
+
+inline const std::byte* first_byte_read(const Run& run, const OpenWindow& open, const Portion& portion) {
+  return open.lent != nullptr
+             ? open.lent
+             : read_address(run, open, portion, run.schedule.windows[open.index].stored.begin);
 }
 
 }  // namespace fst

@@ -56,12 +56,15 @@ std::uint64_t bookkeeping_bytes(const Schedule& schedule, const RunSizes& sizes)
 
 RunSizes::RunSizes(const Schedule& schedule, const PipelineSettings& settings, DestinationTraits destination)
     : slots(std::min<std::size_t>(settings.slots, schedule.windows.size())),
+      areas(schedule.largest_unpacked == 0 ? 0 : std::min(settings.areas, slots)),
       devices(schedule.device_count()),
       // Only a bus needs windows larger than a read. On the host, one read may then land in the outputs
       // themselves.
       chunk_bytes(
           std::min(settings.path == Path::bus ? settings.chunk_bytes : UINT64_MAX, schedule.largest_read)),
+      loan_bytes(settings.borrows ? 2 * schedule.largest_read : 0),
       result_bytes(destination.keeps_outputs ? 0 : round_up(schedule.largest_piece, read_alignment)),
+      area_bytes(schedule.largest_unpacked),
       ledger_bytes(Ledger::device_bytes(schedule)),
       scratch_bytes(schedule.scratch_bytes) {
   const bool gathers = schedule.limits.gathers;
@@ -158,7 +161,9 @@ void Pipeline::equip_device(unsigned device, const RunSizes& sizes) {
 RunResult Pipeline::run(const Layout& layout, const Schedule& schedule, const PipelineSettings& settings,
                         Destination& destination, const OnProgress& on_progress) {
   FST_ASSERT(schedule.device_count() == devices_.size() && settings.chunk_bytes % read_alignment == 0);
-  FST_ASSERT(schedule.limits.gathers == needs_gathering(settings.path, layout, devices_.size()));
+  FST_ASSERT(schedule.limits.gathers == needs_gathering(settings.path, catalog_, layout, devices_.size()));
+  FST_ASSERT(!settings.borrows ||
+             (settings.path == Path::bus && devices_.size() == 1 && !schedule.limits.gathers));
   const RunSizes sizes(schedule, settings, destination.traits());
   check_fit(schedule, sizes, destination);
   equip(sizes);
@@ -215,6 +220,7 @@ RunResult Pipeline::execute(const Run& run, Gaps gaps, const OnProgress& on_prog
   FST_ASSERT(pool.windows_complete() == schedule.windows.size());
   RunResult result{run.sizes, ledger.close(queues), std::vector<double>(run.layout.ranks.size()),
                    bytes_uploaded};
+  for (Slot& slot : slots_.front()) slot.loan.reset();
   fetcher_.check_unchanged();
   report_progress(schedule.bytes_to_read);
 

@@ -15,8 +15,8 @@ void advance(OpenWindow& open, State from, State to) {
 }
 
 /// Chunks meet on block borders. Where bytes land on the devices, each device reads the window for itself.
-std::uint64_t reads_of(const Run& run, Range stretch) {
-  if (run.settings.path == Path::direct) return run.devices.size();
+std::uint64_t reads_of(const Run& run, const OpenWindow& open, Range stretch) {
+  if (run.settings.path == Path::direct) return open.portions.size();
   return divide_up(stretch.end - round_down(stretch.begin, read_alignment), run.sizes.chunk_bytes);
 }
 
@@ -25,71 +25,105 @@ std::uint64_t reads_of(const Run& run, Range stretch) {
 SlotPool::SlotPool(const Run& run, SlotsByDevice& slots)
     : run_(run),
       free_slots_(slots.size()),
+      free_areas_(slots.size()),
       windows_(run.sizes.slots * slots.size()),
       done_(run.schedule.windows.size()),
       seconds_(done_.size() + 1) {
   for (std::size_t device = 0; device < slots.size(); ++device) {
     for (unsigned i = run.sizes.slots; i-- > 0;) free_slots_[device].push_back(&slots[device][i]);
+    for (unsigned i = run.sizes.areas; i-- > 0;) free_areas_[device].push_back(i);
   }
   for (OpenWindow& open : windows_) unused_.push_back(&open);
 }
 
-Task SlotPool::next(bool may_read, bool may_wait, const std::stop_token& stop) {
+Task SlotPool::next(Readiness ready, const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   Task task;
   changed_.wait(lock, stop, [&] {
-    task = find_task(may_read);
-    return task.kind != Task::Kind::none || !may_wait || is_winding_down();
+    task = find_task(ready);
+    return task.kind != Task::Kind::none || !ready.waits || is_winding_down();
   });
   // A thread with enough reads in flight may have freed a slot, which an idle one should fill.
-  if (!may_read && can_start_window()) changed_.notify_one();
+  if (!ready.reads && can_start_window()) changed_.notify_one();
+  return task;
+}
+
+Task SlotPool::next_until_complete(std::uint32_t window, const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  Task task;
+  changed_.wait(lock, stop, [&] { return done_[window] || (task = find_task({})).kind != Task::Kind::none; });
   return task;
 }
 
 /// Each window that is left belongs to a thread that will ask again. Idle threads can end now, beside the
 /// last copies: waking and ending them afterwards would take a millisecond or two.
 bool SlotPool::is_winding_down() const {
-  return next_window_ == done_.size() && filling_ == nullptr && parked_.empty();
+  return next_window_ == done_.size() && filling_.empty() && parked_.empty();
 }
 
-Task SlotPool::find_task(bool may_read) {
+Task SlotPool::find_task(Readiness ready) {
   while (true) {
-    const auto ready = std::ranges::find_if(parked_, [&](const OpenWindow* open) {
-      return run_.schedule.windows[open->index].after <= windows_complete_;
-    });
-    if (ready != parked_.end()) {
-      OpenWindow* open = *ready;
-      parked_.erase(ready);
-      advance(*open, State::parked, State::delivering);
-      return {Task::Kind::deliver, open};
-    }
-    if (!may_read || filling_ != nullptr || !can_start_window()) break;
-    start_window();
+    if (const Task task = take_delivery(); task.kind != Task::Kind::none) return task;
+    if (!ready.reads || !can_start_window()) break;
+    if (ready.borrows && run_.may_borrow(run_.schedule.windows[next_window_]))
+      return {Task::Kind::borrow, &start_window()};
+    if (!filling_.empty()) break;
+    OpenWindow& open = start_window();
+    open.state == State::parked ? parked_.push_back(&open) : queue_reads(open);
+    changed_.notify_all();
   }
-  if (may_read && filling_ != nullptr) return take_read();
-  if (retiring_ || copying_.empty()) return {};
+  // Borrowing is far faster than reading, so the borrower would rather free a slot than help to fill one.
+  const bool can_retire = !retiring_ && !copying_.empty();
+  if (ready.reads && !filling_.empty() && !(ready.borrows && can_retire)) return take_read();
+  return can_retire ? take_retirement() : Task{};
+}
+
+bool SlotPool::can_deliver(const OpenWindow& open) const {
+  const Window& window = run_.schedule.windows[open.index];
+  const auto lacks_area = [&](const Portion& portion) { return free_areas_[portion.slot->device].empty(); };
+  return window.after <= windows_complete_ &&
+         !(window.packed && std::ranges::any_of(open.portions, lacks_area));
+}
+
+Task SlotPool::take_delivery() {
+  const auto ready =
+      std::ranges::find_if(parked_, [&](const OpenWindow* open) { return can_deliver(*open); });
+  if (ready == parked_.end()) return {};
+  OpenWindow& open = **ready;
+  parked_.erase(ready);
+  advance(open, State::parked, State::delivering);
+  for (Portion& portion : open.portions) {
+    if (!run_.schedule.windows[open.index].packed) break;
+    portion.area = free_areas_[portion.slot->device].back();
+    free_areas_[portion.slot->device].pop_back();
+  }
+  return {Task::Kind::deliver, &open};
+}
+
+Task SlotPool::take_read() {
+  OpenWindow& open = *filling_.front();
+  const Range stretch = open.untaken.front();
+  Task task{Task::Kind::read, &open, stretch};
+  if (run_.settings.path == Path::direct) {
+    task.portion = open.reads_taken;
+  } else {
+    const std::uint64_t start =
+        round_down(stretch.begin, read_alignment) + (open.reads_taken * run_.sizes.chunk_bytes);
+    task.range = {std::max(start, stretch.begin), std::min(start + run_.sizes.chunk_bytes, stretch.end)};
+  }
+  if (++open.reads_taken == reads_of(run_, open, stretch)) {
+    open.reads_taken = 0;
+    open.untaken = open.untaken.subspan(1);
+    if (open.untaken.empty()) filling_.pop_front();
+  }
+  return task;
+}
+
+Task SlotPool::take_retirement() {
   retiring_ = true;  // copies finish in about the order of their start, so one thread waits for all
   OpenWindow* oldest = copying_.front();
   copying_.pop_front();
   return {Task::Kind::retire, oldest};
-}
-
-Task SlotPool::take_read() {
-  const Range stretch = untaken_.front();
-  Task task{Task::Kind::read, filling_, stretch};
-  if (run_.settings.path == Path::direct) {
-    task.device = reads_taken_;
-  } else {
-    const std::uint64_t start =
-        round_down(stretch.begin, read_alignment) + (reads_taken_ * run_.sizes.chunk_bytes);
-    task.range = {std::max(start, stretch.begin), std::min(start + run_.sizes.chunk_bytes, stretch.end)};
-  }
-  if (++reads_taken_ == reads_of(run_, stretch)) {
-    reads_taken_ = 0;
-    untaken_ = untaken_.subspan(1);
-    if (untaken_.empty()) filling_ = nullptr;
-  }
-  return task;
 }
 
 bool SlotPool::can_start_window() const {
@@ -100,7 +134,7 @@ bool SlotPool::can_start_window() const {
   return true;
 }
 
-void SlotPool::start_window() {
+OpenWindow& SlotPool::start_window() {
   OpenWindow& open = *unused_.back();
   unused_.pop_back();
   const Window& window = run_.schedule.windows[open.index = next_window_++];
@@ -112,26 +146,37 @@ void SlotPool::start_window() {
     free_slots_[device].pop_back();
   }
   open.is_cut = open.read_in_place = false;
+  open.lent = nullptr;
   advance(open, State::unused, window.from_scratch ? State::parked : State::reading);
-  if (window.from_scratch) {
-    parked_.push_back(&open);
-  } else {
-    filling_ = &open;
-    untaken_ = run_.schedule.stretches_of(window);
-    for (const Range stretch : untaken_) open.reads_left += reads_of(run_, stretch);
-  }
+  return open;
+}
+
+void SlotPool::queue_reads(OpenWindow& open) {
+  const Window& window = run_.schedule.windows[open.index];
+  // One request to a device's memory covers all that the device wants of the window.
+  open.untaken =
+      run_.settings.path == Path::direct ? std::span(&window.stored, 1) : run_.schedule.stretches_of(window);
+  for (const Range stretch : open.untaken) open.reads_left += reads_of(run_, open, stretch);
+  filling_.push_back(&open);
+}
+
+void SlotPool::decline(const Task& task) {
+  const std::lock_guard lock(mutex_);
+  queue_reads(*task.window);
   changed_.notify_all();
 }
 
 void SlotPool::finish(const Task& task) {
   const std::lock_guard lock(mutex_);
   OpenWindow& open = *task.window;
-  if (task.kind == Task::Kind::read) {
-    advance(open, State::reading, --open.reads_left == 0 ? State::parked : State::reading);
-    if (open.reads_left == 0) parked_.push_back(&open);  // its thread asks for work next, so nobody is woken
+  if (task.kind == Task::Kind::read || task.kind == Task::Kind::borrow) {
+    if (task.kind == Task::Kind::read && --open.reads_left > 0) return;
+    advance(open, State::reading, State::parked);
+    parked_.push_back(&open);  // its thread asks for work next, so nobody is woken
   } else if (task.kind == Task::Kind::deliver) {
     advance(open, State::delivering, State::copying);
     copying_.push_back(&open);
+    if (run_.settings.borrows) changed_.notify_all();
   } else {
     retire(open);
   }
@@ -140,7 +185,10 @@ void SlotPool::finish(const Task& task) {
 void SlotPool::retire(OpenWindow& open) {
   advance(open, State::copying, State::unused);
   retiring_ = false;
-  for (const Portion& portion : open.portions) free_slots_[portion.slot->device].push_back(portion.slot);
+  for (const Portion& portion : open.portions) {
+    free_slots_[portion.slot->device].push_back(portion.slot);
+    if (run_.schedule.windows[open.index].packed) free_areas_[portion.slot->device].push_back(portion.area);
+  }
   unused_.push_back(&open);
   for (const Range stretch : run_.schedule.stretches_of(run_.schedule.windows[open.index]))
     bytes_done_ += stretch.size();
@@ -148,7 +196,7 @@ void SlotPool::retire(OpenWindow& open) {
   std::uint32_t complete = windows_complete_;
   while (complete < done_.size() && done_[complete]) seconds_[++complete] = clock_.seconds();
   windows_complete_ = complete;
-  if (!parked_.empty() || complete == done_.size()) changed_.notify_all();
+  if (!parked_.empty() || complete == done_.size() || run_.settings.borrows) changed_.notify_all();
 }
 
 }  // namespace fst

@@ -18,22 +18,35 @@
 namespace fst {
 
 struct Task {
-  enum class Kind : std::uint8_t { none, read, deliver, retire };
+  enum class Kind : std::uint8_t { none, read, borrow, deliver, retire };
 
   Kind kind = Kind::none;
   OpenWindow* window = nullptr;
-  Range range;          ///< of the file, for a read
-  unsigned device = 0;  ///< for a read on Path::direct
+  Range range;           ///< of the file, for a read
+  unsigned portion = 0;  ///< for a read on Path::direct
+};
+
+/// What a thread can take on, besides delivering and retiring.
+struct Readiness {
+  bool reads = false;
+  bool borrows = false;
+  bool waits = false;  ///< it has nothing else to do, so no task means that it is no longer needed
 };
 
 class SlotPool {
  public:
   SlotPool(const Run& run, SlotsByDevice& slots);
 
-  /// The most urgent task. With `may_wait`, none means that this thread is no longer needed.
-  Task next(bool may_read, bool may_wait, const std::stop_token& stop);
+  /// The most urgent task.
+  Task next(Readiness ready, const std::stop_token& stop);
+
+  /// A delivery or a retirement, for a thread that waits for a window to be complete. None once it is.
+  Task next_until_complete(std::uint32_t window, const std::stop_token& stop);
 
   void finish(const Task& task);
+
+  /// Ends a borrowing task whose window must be read after all.
+  void decline(const Task& task);
 
   /// How many of the first windows are complete; they finish in any order.
   [[nodiscard]] std::uint32_t windows_complete() const { return windows_complete_; }
@@ -43,11 +56,15 @@ class SlotPool {
   [[nodiscard]] double seconds_at(std::uint32_t windows) const { return seconds_[windows]; }
 
  private:
-  Task find_task(bool may_read);
+  Task find_task(Readiness ready);
+  Task take_delivery();
   Task take_read();
+  Task take_retirement();
   [[nodiscard]] bool is_winding_down() const;
   [[nodiscard]] bool can_start_window() const;
-  void start_window();
+  [[nodiscard]] bool can_deliver(const OpenWindow& open) const;
+  OpenWindow& start_window();
+  void queue_reads(OpenWindow& open);
   void retire(OpenWindow& open);
 
   const Run& run_;
@@ -55,14 +72,13 @@ class SlotPool {
 
   std::mutex mutex_;
   std::condition_variable_any changed_;
-  std::vector<std::vector<Slot*>> free_slots_;  ///< by device
+  std::vector<std::vector<Slot*>> free_slots_;     ///< by device
+  std::vector<std::vector<unsigned>> free_areas_;  ///< likewise
   std::deque<OpenWindow> windows_;
   std::vector<OpenWindow*> unused_;
   std::vector<OpenWindow*> parked_;
   std::deque<OpenWindow*> copying_;
-  OpenWindow* filling_ = nullptr;   ///< has reads that no thread has taken
-  std::span<const Range> untaken_;  ///< its stretches that have some
-  std::uint64_t reads_taken_ = 0;   ///< of the first of those
+  std::deque<OpenWindow*> filling_;  ///< those with reads that no thread has taken
   bool retiring_ = false;
   std::uint32_t next_window_ = 0;
   std::vector<bool> done_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "pipeline/borrower.hpp"
 #include "pipeline/cutting.hpp"
 #include "pipeline/delivery.hpp"
 #include "pipeline/gathering.hpp"
@@ -23,20 +24,25 @@ class Worker {
                                          .depth = run.sizes.depth,
                                          .feeds_a_bus = run.settings.path == Path::bus,
                                          .skips_bytes = run.layout.skips_bytes(),
-                                         .only_looks = run.gathers()})) {}
+                                         .only_looks = run.gathers()})) {
+    if (run.settings.borrows && thread == 0) borrower_.emplace(run);
+  }
 
   std::uint64_t work(const std::stop_token& stop) {
     while (!stop.stop_requested()) {
       const bool is_idle = in_flight_ == 0 && arrived_ == nullptr;
-      const Task task = pool_.next(in_flight_ < run_.sizes.depth, is_idle, stop);
+      const Task task = pool_.next({.reads = in_flight_ < run_.sizes.depth,
+                                    .borrows = is_idle && borrower_ && borrower_->is_willing(),
+                                    .waits = is_idle},
+                                   stop);
       if (task.kind == Task::Kind::read) {
         read(task);
         // Only now, since a disk that finishes its reads in batches would stand idle during the CRC.
         if (arrived_ != nullptr) close(*std::exchange(arrived_, nullptr));
-      } else if (task.kind == Task::Kind::deliver) {
-        deliver_window(task);
-      } else if (task.kind == Task::Kind::retire) {
-        retire(task);
+      } else if (task.kind == Task::Kind::borrow) {
+        borrow(task, *borrower_, stop);
+      } else if (task.kind != Task::Kind::none) {
+        deliver_or_retire(task);
       } else if (arrived_ != nullptr) {
         close(*std::exchange(arrived_, nullptr));
       } else if (in_flight_ > 0) {
@@ -51,18 +57,15 @@ class Worker {
 
  private:
   struct Chunk : Read {
-    Task task;  ///< of no kind while this entry is unused
+    Task task;      ///< of no kind while this entry is unused
+    Extent frames;  ///< what `wanted` refers to, where a device reads packed bytes for itself
   };
 
   void read(const Task& task) {
     OpenWindow& open = *task.window;
     cut_once(run_, ledger_, open);
-    std::span<const Extent> wanted = open.wanted;
-    if (run_.settings.path == Path::direct) {
-      const std::span<const Piece> own = open.portions[task.device].pieces;
-      if (own.empty()) return pool_.finish(task);
-      wanted = wanted.subspan(own.data() - open.pieces.data(), own.size());
-    }
+    const bool direct = run_.settings.path == Path::direct;
+    if (direct && !open.portions[task.portion].has_work()) return pool_.finish(task);
     const auto chunk =
         std::ranges::find(chunks_, Task::Kind::none, [](const Chunk& each) { return each.task.kind; });
     FST_ASSERT(chunk != chunks_.end());
@@ -71,15 +74,50 @@ class Worker {
     std::byte* buffer = run_.gathers()
                             ? read_buffers_ + ((chunk - chunks_.begin()) * run_.sizes.chunk_bytes) +
                                   (task.range.begin % read_alignment)
-                            : read_address(run_, open, task.device, task.range.begin);
-    *chunk = {{window.file, task.range, open.reads_whole ? std::nullopt : std::optional(wanted), buffer,
-               open.final_place, task.device},
-              task};
+                            : read_address(run_, open, open.portions[task.portion], task.range.begin);
+    *chunk = {{window.file, task.range, std::nullopt, buffer, open.final_place}, task};
+    if (direct) {
+      narrow_to(open.portions[task.portion], *chunk);
+    } else if (!open.reads_whole) {
+      chunk->wanted = open.wanted;
+    }
     if (reader_->submit(*chunk)) {
       ++in_flight_;
     } else {
       close(*chunk);
     }
+  }
+
+  /// Makes the chunk a read of what one device wants.
+  void narrow_to(const Portion& portion, Chunk& chunk) const {
+    const OpenWindow& open = *chunk.task.window;
+    chunk.device = portion.slot->device;
+    if (const FrameTable* table = run_.catalog.frames_of(chunk.file)) {
+      const std::uint64_t begin = table->start_of(portion.frames.front().begin);
+      chunk.frames = {.offset = begin, .row_bytes = table->start_of(portion.frames.back().end) - begin};
+      chunk.wanted = {&chunk.frames, 1};
+    } else {
+      chunk.wanted =
+          std::span(open.wanted).subspan(portion.pieces.data() - open.pieces.data(), portion.pieces.size());
+    }
+  }
+
+  /// The next window is pinned while the last one crosses the bus.
+  void borrow(const Task& task, Borrower& borrower, const std::stop_token& stop) {
+    std::shared_ptr<const std::byte> loan = borrower.borrow(*task.window);
+    if (!loan) return pool_.decline(task);
+    for (const auto last = borrower.last_window(); last;) {
+      const Task other = pool_.next_until_complete(*last, stop);
+      if (stop.stop_requested()) return;
+      if (other.kind == Task::Kind::none) break;
+      deliver_or_retire(other);
+    }
+    borrower.exchange(*task.window, std::move(loan));
+    pool_.finish(task);
+  }
+
+  void deliver_or_retire(const Task& task) {
+    task.kind == Task::Kind::deliver ? deliver_window(task) : retire(task);
   }
 
   void close(Chunk& chunk) {
@@ -96,15 +134,16 @@ class Worker {
   void deliver_window(const Task& task) {
     const Window& window = run_.schedule.windows[task.window->index];
     cut_once(run_, ledger_, *task.window);
+    const bool was_read = !window.from_scratch && task.window->lent == nullptr;
     bytes_sent_ += deliver(run_, ledger_, *task.window);
     pool_.finish(task);
     // Last, since unmapping interrupts every other thread, and the slots needn't wait for that.
-    if (!window.from_scratch) run_.fetcher.release(window.file, window.range());
+    if (was_read) run_.fetcher.release(window.file, window.stored);
   }
 
   void retire(const Task& task) {
     for (const Portion& portion : task.window->portions) {
-      if (!portion.pieces.empty()) portion.slot->queue->finish();
+      if (portion.has_work()) portion.slot->queue->finish();
     }
     pool_.finish(task);
   }
@@ -117,6 +156,7 @@ class Worker {
   unsigned in_flight_ = 0;
   Chunk* arrived_ = nullptr;  ///< read, but not yet summed
   std::uint64_t bytes_sent_ = 0;
+  std::optional<Borrower> borrower_;
   std::unique_ptr<Reader> reader_;  // last, so that it ends before the chunks that it points to
 };
 

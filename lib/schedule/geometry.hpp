@@ -30,6 +30,11 @@ inline Extent source_extent(const CopyRect& rect, const SourceTensor& source) {
           bytes_of(type, rect.cols), bytes_of(type, rect.source_cols)};
 }
 
+/// Whether a whole frame of a packed file can lie between two rows.
+inline bool may_skip_frames(const Extent& rows) {
+  return rows.rows > 1 && rows.pitch >= rows.row_bytes + frame_bytes;
+}
+
 /// A whole output, in its unpadded bytes.
 inline Extent whole_extent(const Output& output) {
   if (output.row_stride == 0 || output.bytes == 0) return {0, 1, output.bytes, output.bytes};

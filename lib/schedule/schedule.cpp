@@ -75,15 +75,22 @@ void order_crowded_inputs(const Catalog& catalog, const Layout& layout, Schedule
 }
 
 void measure(const Catalog& catalog, const Layout& layout, Schedule& schedule) {
+  const auto note_read = [&](Range read) {
+    schedule.largest_read = std::max(
+        schedule.largest_read, round_up(read.end, read_alignment) - round_down(read.begin, read_alignment));
+  };
   for (const Range stretch : schedule.stretches) {
     schedule.bytes_to_read += stretch.size();
-    schedule.largest_read = std::max(schedule.largest_read, round_up(stretch.end, read_alignment) -
-                                                                round_down(stretch.begin, read_alignment));
+    note_read(stretch);
   }
   std::uint64_t largest_window = schedule.largest_gathered;
   for (const Window& window : schedule.windows) {
     if (window.from_scratch || !schedule.limits.gathers)
       largest_window = std::max(largest_window, window.bytes());
+    if (!window.packed) continue;
+    note_read(window.stored);
+    schedule.largest_unpacked =
+        std::max(schedule.largest_unpacked, frames_in(window.range()).size() * frame_bytes);
   }
   schedule.largest_piece = largest_window;
   for (const CopyRect& rect : layout.rects) {
@@ -117,6 +124,7 @@ std::span<const std::uint32_t> Schedule::rects_near(std::uint32_t source, Range 
 
 Schedule make_schedule(const Catalog& catalog, const Layout& layout, unsigned device_count,
                        const ScheduleLimits& limits) {
+  FST_ASSERT(!limits.gathers || catalog.packed.empty());
   Schedule schedule{.limits = limits};
   route_outputs(layout, device_count, schedule);
   list_inputs(layout, schedule);

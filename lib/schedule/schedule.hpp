@@ -52,17 +52,19 @@ constexpr std::uint64_t every_device = ~std::uint64_t{0};
 /// A window of a file, cut between elements, and the work on the sources in it.
 struct Window {
   std::uint32_t file = 0;
-  std::uint64_t begin = 0;
+  std::uint64_t begin = 0;  ///< counted as SourceTensor::offset is
   std::uint64_t end = 0;
+  Range stored;  ///< the bytes of the file that hold those; other than them only if it is packed
   std::uint32_t first_source = 0;  ///< range in Schedule::sources
   std::uint32_t source_count = 0;
-  /// Range in Schedule::stretches. Only a window that is gathered has more than one.
+  /// Range in Schedule::stretches. Only a window that is gathered or packed has more than one.
   std::uint32_t first_stretch = 0;
   std::uint32_t stretch_count = 0;
   std::uint64_t devices = every_device;  ///< a bit for each that may have work in it
   std::uint32_t after = 0;               ///< its ops wait until this many of the first windows are complete
   bool converts = false;                 ///< some of its bytes go elsewhere than unchanged into an output
   bool from_scratch = false;             ///< nothing is read: the window's bytes are in scratch memory
+  bool packed = false;                   ///< it is read as frames
 
   [[nodiscard]] std::uint64_t bytes() const { return end - begin; }
   [[nodiscard]] Range range() const { return {begin, end}; }
@@ -78,6 +80,10 @@ struct ScheduleLimits {
   /// The bytes that a device keeps are gathered side by side as they are read. `window_bytes` then limits
   /// those of each device, and a window covers as much of the file as it takes to find them.
   bool gathers = false;
+  /// Where files are packed: the most that a window may take of its file. `window_bytes` counts unpacked
+  /// bytes.
+  std::uint64_t stored_bytes = UINT64_MAX;
+  bool keeps_file_order = false;  ///< the windows are not interleaved
 
   bool operator==(const ScheduleLimits&) const = default;
 };
@@ -100,9 +106,10 @@ struct Schedule {
 
   std::vector<std::uint32_t> sources;  ///< indices in Catalog::tensors of those that are read
   std::vector<Window> windows;
-  std::vector<Range> stretches;  ///< the parts of the windows that are read
+  std::vector<Range> stretches;  ///< the parts of the files that the windows read
   std::uint64_t bytes_to_read = 0;
-  std::uint64_t largest_read = 0;      ///< of one stretch, with alignment at both ends
+  std::uint64_t largest_read = 0;      ///< of a window, or a stretch that is gathered; aligned at both ends
+  std::uint64_t largest_unpacked = 0;  ///< of one window's frames
   std::uint64_t largest_gathered = 0;  ///< a bound on what one device keeps of a window, if that is gathered
   std::uint64_t largest_piece = 0;     ///< a bound on the bytes that one op writes
 

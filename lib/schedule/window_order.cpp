@@ -46,10 +46,11 @@ void take_turns(std::vector<Window>& windows, unsigned device_count) {
 }  // namespace
 
 void order_windows(Schedule& schedule) {
-  // Ranks in processes of their own keep to file order, so that they want the same blocks at the same time.
-  if (schedule.limits.gathers && schedule.device_count() == 1) return;
+  if (schedule.limits.keeps_file_order) return;
   interleave(schedule.windows);
-  if (schedule.limits.gathers) take_turns(schedule.windows, schedule.device_count());
+  const auto feeds_some = [](const Window& window) { return window.devices != every_device; };
+  if (schedule.device_count() > 1 && std::ranges::any_of(schedule.windows, feeds_some))
+    take_turns(schedule.windows, schedule.device_count());
 }
 
 }  // namespace fst

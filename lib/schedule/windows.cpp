@@ -1,6 +1,7 @@
 #include "schedule/windows.hpp"
 
 #include <algorithm>
+#include <unordered_set>
 #include <utility>
 
 #include "schedule/geometry.hpp"
@@ -89,13 +90,15 @@ class WindowCutter {
         layout_(layout),
         limits_(schedule.limits),
         schedule_(schedule),
-        kept_(catalog, layout, schedule) {}
+        kept_(catalog, layout, schedule),
+        checked_(layout.checked_sources.begin(), layout.checked_sources.end()) {}
 
   /// No later source joins the windows so far.
   void break_here() { may_extend_ = false; }
 
   void add(std::uint32_t index) {
     const SourceTensor& source = catalog_.tensors[index];
+    frames_ = catalog_.frames_of(source.file);
     const std::uint64_t unit = list_ranges(index);
     if (ranges_.empty()) return;
     ring_bytes_in_window_ += bytes_in_ring(schedule_.scratch_copy(index), source);
@@ -123,7 +126,9 @@ class WindowCutter {
     std::uint64_t unit = element_bytes(source.dtype);
     ranges_.clear();
     converts_ = schedule_.scratch_copy(index) != nullptr;
-    if (schedule_.scratch_copy(index) != nullptr || source.stored_crc)
+    // Frames have checksums of their own, so a part of a packed tensor can be checked without the rest.
+    const bool checked_whole = frames_ != nullptr ? checked_.contains(index) : source.stored_crc.has_value();
+    if (schedule_.scratch_copy(index) != nullptr || checked_whole)
       ranges_.push_back({source.offset, source.offset + source.bytes});
     for (const std::uint32_t rect_index : schedule_.rects_from(index)) {
       const CopyRect& rect = layout_.rects[rect_index];
@@ -131,8 +136,7 @@ class WindowCutter {
       converts_ = converts_ || !schedule_.routes[rect.output].copied;
       unit = std::max(
           unit, takes_row_peaks(rect, source) ? extent.row_bytes : element_bytes(type_read(rect, source)));
-      if (limits_.gathers || extent.contiguous() || extent.row_bytes < narrowest_row_with_own_windows ||
-          extent.pitch - extent.row_bytes < smallest_gap_skipped) {
+      if (!reads_row_by_row(extent)) {
         ranges_.push_back({extent.offset, extent.end()});
         continue;
       }
@@ -142,6 +146,12 @@ class WindowCutter {
     return unit;
   }
 
+  [[nodiscard]] bool reads_row_by_row(const Extent& extent) const {
+    if (frames_ != nullptr) return may_skip_frames(extent);
+    return !limits_.gathers && !extent.contiguous() && extent.row_bytes >= narrowest_row_with_own_windows &&
+           extent.pitch - extent.row_bytes >= smallest_gap_skipped;
+  }
+
   void cover(std::uint32_t index, std::uint64_t unit, Range rest) {
     const SourceTensor& source = catalog_.tensors[index];
     const auto position = static_cast<std::uint32_t>(schedule_.sources.size() - 1);
@@ -149,26 +159,36 @@ class WindowCutter {
       const Range first_unit{rest.begin, rest.begin + unit};
       if (!extends_to(index, first_unit)) start_window(source.file, position, first_unit);
       Window& window = schedule_.windows.back();
-      if (window.stretch_count == 0 || rest.begin >= window.end + smallest_gap_skipped) {
-        schedule_.stretches.push_back({rest.begin});
-        ++window.stretch_count;
-      }
       window.end = std::min(rest.end, source.offset + round_down(limit_ - source.offset, unit));
-      if (limits_.gathers) {
+      if (limits_.gathers || (window.packed && schedule_.device_count() > 1)) {
         window.end = kept_.take(index, {rest.begin, window.end}, unit);
         window.devices = kept_.devices();
-        schedule_.largest_gathered = std::max(schedule_.largest_gathered, kept_.most());
       }
-      rest.begin = schedule_.stretches.back().end = window.end;
+      if (limits_.gathers) schedule_.largest_gathered = std::max(schedule_.largest_gathered, kept_.most());
+      // Frames that are only read to be checked need a device too.
+      if (window.packed && window.devices == 0) window.devices = 1;
+      add_to_stretches(window, {rest.begin, window.end});
+      rest.begin = window.end;
       window.converts = window.converts || converts_;
       window.source_count = position + 1 - window.first_source;
     }
+  }
+
+  void add_to_stretches(Window& window, Range range) {
+    const Range stored = window.packed ? frames_->stored(range) : range;
+    if (window.stretch_count == 0) window.stored.begin = stored.begin;
+    if (window.stretch_count == 0 || stored.begin >= window.stored.end + smallest_gap_skipped) {
+      schedule_.stretches.push_back(stored);
+      ++window.stretch_count;
+    }
+    window.stored.end = schedule_.stretches.back().end = stored.end;
   }
 
   bool extends_to(std::uint32_t source, Range unit) {
     if (!may_extend_ || unit.end > limit_) return false;
     const Window& window = schedule_.windows.back();
     if (window.file != catalog_.tensors[source].file) return false;
+    if (window.packed) return true;
     return limits_.gathers ? kept_.fits(source, unit) : unit.begin < window.end + smallest_gap_skipped;
   }
 
@@ -176,14 +196,26 @@ class WindowCutter {
     schedule_.windows.push_back({.file = file,
                                  .begin = first_unit.begin,
                                  .first_source = first_source,
-                                 .first_stretch = static_cast<std::uint32_t>(schedule_.stretches.size())});
-    const std::uint64_t span = limits_.window_bytes * (limits_.gathers ? sparsest_window : 1);
+                                 .first_stretch = static_cast<std::uint32_t>(schedule_.stretches.size()),
+                                 .packed = frames_ != nullptr});
     // A window that starts just short of a block's end would otherwise be a block too small.
-    limit_ = std::max(round_down(first_unit.end - 1, read_alignment) + span, first_unit.end);
+    limit_ = std::max(limit_from(first_unit.end - 1), first_unit.end);
     may_extend_ = true;
     ring_bytes_in_window_ = 0;
     rects_in_window_ = 0;
     kept_.start_window();
+  }
+
+  /// How far a window may reach from the block or the frame that holds this byte.
+  [[nodiscard]] std::uint64_t limit_from(std::uint64_t offset) const {
+    if (frames_ == nullptr) {
+      const std::uint64_t span = limits_.window_bytes * (limits_.gathers ? sparsest_window : 1);
+      return round_down(offset, read_alignment) + std::min(span, limits_.stored_bytes);
+    }
+    const std::uint64_t first = offset / frame_bytes;
+    std::uint64_t end = std::min(frames_->count(), first + divide_up(limits_.window_bytes, frame_bytes));
+    while (end > first + 1 && frames_->start_of(end) - frames_->start_of(first) > limits_.stored_bytes) --end;
+    return end * frame_bytes;
   }
 
   const Catalog& catalog_;
@@ -191,6 +223,8 @@ class WindowCutter {
   const ScheduleLimits& limits_;
   Schedule& schedule_;
   KeptBytes kept_;
+  std::unordered_set<std::uint32_t> checked_;
+  const FrameTable* frames_ = nullptr;  ///< of the source that is being added, if it is packed
   std::vector<Range> ranges_;
   std::uint64_t limit_ = 0;
   std::uint64_t ring_bytes_in_window_ = 0;

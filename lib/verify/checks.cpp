@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <set>
 
 #include "checkpoint/listing.hpp"
+#include "ops/crc.hpp"
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
 #include "verify/reference.hpp"
@@ -18,6 +20,60 @@ constexpr std::string_view hardware_advice =
 
 std::string as_lines(const std::vector<std::string>& lines) {
   return list_lines(lines, examples_shown) + "\n";
+}
+
+/// Reads a range of a file's tensors again on the host, and gives its checksum unless its frames are damaged.
+std::optional<std::uint32_t> crc_in_file(const Catalog& catalog, std::uint32_t file, Range range) {
+  const std::unique_ptr<FileHandle> handle = catalog.open_data(file);
+  std::vector<std::byte> buffer(MiB);
+  std::uint32_t linear = 0;
+  try {
+    for (std::uint64_t at = range.begin; at < range.end; at += buffer.size()) {
+      const auto part = std::span(buffer).first(std::min(buffer.size(), range.end - at));
+      handle->read(at, part);
+      linear = crc_extend(linear, part);
+    }
+  } catch (const Error& error) {
+    if (error.failure() != Failure::integrity) throw;
+    return std::nullopt;
+  }
+  return crc_finish(linear, range.size());
+}
+
+/// A device has found other bytes than were saved. Whether the file has them too tells what is to blame.
+[[noreturn]] void fail_stored(bool file_is_sound, const std::vector<std::string>& lines) {
+  if (file_is_sound) {
+    fail(Failure::integrity,
+         "checksum mismatch: what arrived on the device is not what is in the file, in{}{}", as_lines(lines),
+         hardware_advice);
+  }
+  fail(Failure::integrity,
+       "checksum mismatch: the files have changed since they were saved, in{}Copy or save them again.",
+       as_lines(lines));
+}
+
+void check_frames(const Evidence& evidence) {
+  const Catalog& catalog = evidence.catalog;
+  const std::set damaged(evidence.audit.damaged_frames.begin(), evidence.audit.damaged_frames.end());
+  std::vector<std::string> lines(damaged.size());
+  bool file_is_sound = true;
+  std::size_t shown = 0;
+  for (const auto [file, frame] : damaged) {
+    if (shown == examples_shown) break;
+    const FrameTable& table = *catalog.frames_of(file);
+    const Range data{frame * frame_bytes, std::min((frame + 1) * frame_bytes, table.data_bytes())};
+    std::vector<std::string> names;
+    for (const SourceTensor& tensor :
+         std::ranges::equal_range(catalog.tensors, file, {}, &SourceTensor::file)) {
+      if (tensor.offset < data.end && tensor.offset + tensor.bytes > data.begin)
+        names.push_back(quote(tensor.name));
+    }
+    lines[shown++] =
+        fmt::format("tensor {}, from {} at offset {} to {}", join(names, " or ", 3),
+                    printable(catalog.files[file].path), table.start_of(frame), table.start_of(frame + 1));
+    file_is_sound = file_is_sound && crc_in_file(catalog, file, data);
+  }
+  if (!lines.empty()) fail_stored(file_is_sound, lines);
 }
 
 void check_windows(const Evidence& evidence) {
@@ -93,21 +149,25 @@ std::string Checks::Examples::list(bool with_counts) const {
 
 void Checks::check_stored(const Evidence& evidence) {
   std::vector<std::string> lines;
+  bool file_is_sound = true;
   for (const auto& [index, found] : evidence.audit.stored_crcs) {
     const SourceTensor& source = evidence.catalog.tensors[index];
     (found ? stored_crcs_matched_ : stored_crcs_unchecked_).insert(index);
     if (!found || found == source.stored_crc) continue;
+    if (file_is_sound && lines.size() < examples_shown) {
+      file_is_sound = crc_in_file(evidence.catalog, source.file,
+                                  {source.offset, source.offset + source.bytes}) == source.stored_crc;
+    }
     lines.push_back(fmt::format("tensor {}, from {} at offset {}: {:08x}, saved as {:08x}",
                                 quote(source.name), printable(evidence.catalog.files[source.file].path),
                                 source.offset, *found, *source.stored_crc));
   }
-  if (lines.empty()) return;
-  fail(Failure::integrity,
-       "checksum mismatch: the files have changed since they were saved, in{}Copy or save them again.",
-       as_lines(lines));
+  if (!lines.empty()) fail_stored(file_is_sound, lines);
 }
 
 void Checks::check_arrival(const Evidence& evidence) {
+  check_frames(evidence);
+  has_unpacked_ = has_unpacked_ || evidence.schedule.largest_unpacked > 0;
   check_windows(evidence);
   check_copies(evidence);
   check_stored(evidence);
@@ -162,6 +222,7 @@ void Checks::add_to(Report& report) const {
     report.quantization->worst_relative_error = worst_error_;
   }
   Diagnostics found;
+  if (has_unpacked_) found.check("frame-checksums", "every frame that was unpacked has its stored checksum");
   if (!stored_crcs_matched_.empty())
     found.check("stored-checksums",
                 format_count(stored_crcs_matched_.size(), "stored checksum") + " matched");

@@ -56,6 +56,7 @@ class Checks {
   Verify verify_;
   bool must_be_finite_;
   bool has_run_ = false;
+  bool has_unpacked_ = false;
   bool has_uncompared_bytes_ = false;
   std::unordered_set<std::uint32_t> stored_crcs_matched_;  ///< sources, which two batches may share
   std::unordered_set<std::uint32_t> stored_crcs_unchecked_;

@@ -28,6 +28,7 @@ struct DeviceFaults {
   long flipped_kernel = 0;
   long failed_upload = 0;
   long failed_allocation = 0;
+  long refused_file_pin = 0;
   std::uint64_t free_bytes = std::uint64_t{16} << 30;
 
   /// What becomes of every op of one kind.
@@ -85,6 +86,9 @@ class SimulatedGpu final : public Device {
   }
 
   std::shared_ptr<void> pin(std::span<std::byte> host) override { return meter("pinned", host.size()); }
+  std::shared_ptr<void> pin_file(std::span<const std::byte> pages) override {
+    return ++file_pins_ == faults_.refused_file_pin ? nullptr : meter("pinned", pages.size());
+  }
   std::unique_ptr<Queue> make_queue() override { return std::make_unique<LateQueue>(*this); }
 
  private:
@@ -196,6 +200,7 @@ class SimulatedGpu final : public Device {
   SimulatedBuses* buses_;  ///< null if uploads take no time
   std::atomic<unsigned> queues_ = 0;
   std::atomic<long> allocations_ = 0;
+  std::atomic<long> file_pins_ = 0;
   std::atomic<long> uploads_ = 0;
   std::atomic<long> kernels_ = 0;
 };

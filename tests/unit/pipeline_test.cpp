@@ -76,7 +76,8 @@ class Trial {
         "config", Failure::usage);
     layout_ = make_layout(catalog_, config, {}, options_);
     const ScheduleLimits limits{4096 * (1 + (random_() % 6)), 4096 * (1 + (random_() % 12)),
-                                20'000 * (random_() % 4), needs_gathering(Path::bus, layout_, devices)};
+                                20'000 * (random_() % 4),
+                                needs_gathering(Path::bus, catalog_, layout_, devices)};
     schedule_ = make_schedule(catalog_, layout_, devices, limits);
     settings_ = {.path = Path::bus,
                  .threads = static_cast<unsigned>(1 + (random_() % 4)),
