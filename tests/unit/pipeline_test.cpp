@@ -6,6 +6,7 @@
 #include "fst/fst.hpp"
 #include "io/local_fetcher.hpp"
 #include "ops/crc.hpp"
+#include "ops/packing.hpp"
 #include "pipeline/pipeline.hpp"
 #include "plan/views.hpp"
 #include "simulation/simulated_gpu.hpp"
@@ -63,27 +64,34 @@ class UnrulyQueue final : public BlockQueue {
   std::vector<BlockRead> waiting_;
 };
 
+enum class Storage : std::uint8_t { plain, with_checksums, packed };
+
 /// A small Llama with one FP8 weight, at an odd offset in a temporary file.
 class Trial {
  public:
-  Trial(unsigned seed, const std::vector<std::pair<const char*, const char*>>& options, unsigned devices = 1)
+  Trial(unsigned seed, const std::vector<std::pair<const char*, const char*>>& options, unsigned devices = 1,
+        Storage storage = Storage::plain)
       : random_(seed), device_count_(devices) {
     reads.seed = faults.seed = seed;
     for (const auto& [name, value] : options) options_.set(name, value);
-    write_checkpoint();
+    write_checkpoint(storage);
     const Json config = parse_json(
         R"({"model_type": "llama", "hidden_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2})",
         "config", Failure::usage);
     layout_ = make_layout(catalog_, config, {}, options_);
-    const ScheduleLimits limits{4096 * (1 + (random_() % 6)), 4096 * (1 + (random_() % 12)),
-                                20'000 * (random_() % 4),
-                                needs_gathering(Path::bus, catalog_, layout_, devices)};
+    ScheduleLimits limits{4096 * (1 + (random_() % 6)), 4096 * (1 + (random_() % 12)),
+                          20'000 * (random_() % 4), needs_gathering(Path::bus, catalog_, layout_, devices)};
+    if (storage == Storage::packed) {
+      limits.window_bytes = frame_bytes * (1 + (random_() % 4));
+      limits.stored_bytes = limits.window_bytes * 3 / 4;
+    }
     schedule_ = make_schedule(catalog_, layout_, devices, limits);
     settings_ = {.path = Path::bus,
                  .threads = static_cast<unsigned>(1 + (random_() % 4)),
                  .depth = static_cast<unsigned>(1 + (random_() % 4)),
                  .slots = static_cast<unsigned>(1 + (random_() % 6)),
                  .chunk_bytes = 4096 * (1 + (random_() % 2))};
+    if (storage == Storage::packed) settings_.areas = 1 + (random_() % 3);
     engine_ = {.direct = seed % 2 == 1 && direct_works_ ? Direct::on : Direct::off,
                .make_queue = [this](unsigned) { return std::make_unique<UnrulyQueue>(reads); }};
   }
@@ -146,6 +154,21 @@ class Trial {
     if (!past_cache) settings_.threads = most_threads_past_cache + 1;
   }
 
+  void borrow() {
+    settings_.borrows = true;
+    settings_.slots += 1;
+  }
+
+  /// The middle byte of a tensor, or of the frames that hold it.
+  void damage(std::uint32_t tensor) {
+    const SourceTensor& source = catalog_.tensors[tensor];
+    Range stored{source.offset, source.offset + source.bytes};
+    if (const FrameTable* frames = catalog_.frames_of(0)) stored = frames->stored(stored);
+    const File file = File::open_for_writing(path_);
+    file.write((stored.begin + stored.end) / 2, std::array{std::byte{0x7f}, std::byte{0x7f}});
+    catalog_.files[0].identity = file.identity();
+  }
+
   void read_one_window_at_a_time() {
     settings_.threads = settings_.depth = 1;
     settings_.slots = 2;
@@ -174,6 +197,8 @@ class Trial {
     const RunResult result =
         Pipeline(catalog_, *fetcher, devices).run(layout_, schedule_, settings_, destination, on_progress);
     Report report{.bytes_sent = result.bytes_uploaded};
+    report.bytes_read = fetcher->totals().bytes;
+    report.bytes_read_in_place = fetcher->totals().lent_bytes;
     std::vector<Tensor> tensors;
     for (std::uint32_t i = 0; i < layout_.outputs.size(); ++i) {
       const std::uint64_t bytes = layout_.outputs[i].bytes;
@@ -192,7 +217,7 @@ class Trial {
     return report;
   }
 
-  void write_checkpoint() {
+  void write_checkpoint(Storage storage) {
     Catalog& catalog = catalog_;
     std::uint64_t end = 4001;
     const auto add = [&](const std::string& name, std::vector<std::uint64_t> shape,
@@ -212,12 +237,32 @@ class Trial {
       add(layer + "mlp.down_proj.weight", {96, 512}, options_.dequantize ? DType::f8_e4m3 : DType::bf16);
       if (options_.dequantize) add(layer + "mlp.down_proj.weight_scale", {96, 64}, DType::f32);
     }
-    std::vector<std::uint64_t> words(divide_up(end, 8));
+    std::vector<std::uint64_t> words(round_up(end, group_bytes) / 8);
     for (std::uint64_t& word : words) word = random_() & 0xbfbf'bfbf'bfbf'bfbf;
+    const auto data = std::as_bytes(std::span(words));
+    for (SourceTensor& tensor : catalog.tensors) {
+      if (storage == Storage::plain) break;
+      tensor.stored_crc = crc_finish(crc_extend(0, data.subspan(tensor.offset, tensor.bytes)), tensor.bytes);
+    }
     const File file = File::open_for_writing(path_);
-    file.write(0, std::as_bytes(std::span(words)).first(end));
+    storage == Storage::packed ? write_frames(file, data) : file.write(0, data.first(end));
     catalog.files.push_back({path_, file.identity(), 4001});
     direct_works_ = OpenFile(catalog.files[0]).direct_descriptor() >= 0;
+  }
+
+  void write_frames(const File& file, std::span<const std::byte> data) {
+    constexpr std::uint64_t first_frame = 4016;
+    std::vector<FrameEntry> entries;
+    std::vector<std::byte> frame(frame_bytes);
+    for (std::uint64_t at = 0, end = first_frame; at < data.size(); at += frame_bytes) {
+      const auto part = data.subspan(at, std::min<std::uint64_t>(frame_bytes, data.size() - at));
+      const auto [packing, bytes] = pack_frame(part, frame);
+      entries.push_back({crc_finish(crc_extend(0, part), part.size()),
+                         static_cast<std::uint16_t>(bytes / group_bytes),
+                         static_cast<std::uint16_t>(packing)});
+      file.write(std::exchange(end, end + bytes), std::span(frame).first(bytes));
+    }
+    catalog_.packed[0] = std::make_shared<FrameTable>(entries, data.size(), first_frame, path_);
   }
 
   std::mt19937_64 random_;
@@ -255,6 +300,72 @@ TEST_CASE("no slot or scratch memory is reused early, whatever the order and len
     mapped.copy_from_mapping(seed % 2 == 1);
     CHECK(mapped.run(Verify::full).proof == Proof::recomputed);
     CHECK(mapped.reads.reads == 0);
+  }
+}
+
+TEST_CASE("stored checksums are checked on the devices, of frames that are unpacked and of borrowed pages") {
+  const Choice conversion =
+      GENERATE(Choice{}, Choice{{"dtype", "f32"}}, Choice{{"dequantize", "on"}}, Choice{{"quantize", "fp8"}},
+               Choice{{"quantize", "int8"}, {"scale", "tensor"}});
+  for (unsigned seed = 0; seed < 8; ++seed) {
+    Choice options = conversion;
+    if (seed % 3 > 0) options.emplace_back("tp", "4");
+    if (seed % 4 == 1) options.emplace_back("stream", "on");
+    if (seed % 5 == 2) options.insert(options.end(), {{"layout", "vllm"}, {"pad-rows", "on"}});
+    if (seed == 7) options.emplace_back("rank", "3");
+    INFO("seed " << seed << ", conversion " << (conversion.empty() ? "none" : conversion[0].second));
+    const bool borrows = seed % 3 != 2 && seed != 7 && seed != 3;
+    Trial trial(seed, options, seed % 3 == 2 ? 3 : 1,
+                seed == 0 || seed == 4 ? Storage::with_checksums : Storage::packed);
+    if (borrows) trial.borrow();
+    if (seed == 4 || seed == 6) trial.faults.refused_file_pin = 3;
+    const Report report = trial.run(Verify::full);
+    CHECK(report.proof == Proof::recomputed);
+    CHECK(contains(report.checks.back(), "stored checksum"));
+    if (!borrows) CHECK(report.bytes_read_in_place == 0);
+    if (trial.faults.refused_file_pin != 0) CHECK(report.bytes_read_in_place < report.bytes_read);
+  }
+}
+
+TEST_CASE("a lone thread that borrows reads nothing") {
+  Trial trial(0, {}, 1, GENERATE(Storage::with_checksums, Storage::packed));
+  trial.read_one_window_at_a_time();
+  trial.borrow();
+  const Report report = trial.run(Verify::fast);
+  CHECK(report.proof == Proof::verified);
+  CHECK(report.bytes_read_in_place == report.bytes_read);
+  CHECK(report.bytes_sent == report.bytes_read);
+  CHECK(trial.reads.submitted == 0);
+}
+
+TEST_CASE("with stored checksums, the error tells a damaged file from a damaged transfer") {
+  const Storage storage = GENERATE(Storage::with_checksums, Storage::packed);
+  const Choice options =
+      GENERATE(Choice{}, Choice{{"tp", "2"}}, Choice{{"dtype", "f16"}}, Choice{{"stream", "on"}});
+  Trial on_the_bus(1, options, 1, storage);
+  on_the_bus.faults.flipped_upload = 3;
+  const std::string message = message_of(Failure::integrity, [&] { on_the_bus.run(Verify::fast); });
+  for (const char* part : {"tensor 'model.", "fst-trial", "PCIe"}) CHECK(contains(message, part));
+
+  Trial in_the_file(2, options, 1, storage);
+  in_the_file.borrow();
+  in_the_file.damage(7);
+  const std::string other = message_of(Failure::integrity, [&] { in_the_file.run(Verify::fast); });
+  for (const char* part : {"layers.0.mlp.up_proj", "fst-trial", "have changed"}) CHECK(contains(other, part));
+}
+
+TEST_CASE("a kernel that misplaces a slice of a tensor with a stored checksum is caught") {
+  Trial trial(2, {{"tp", "2"}}, 1, GENERATE(Storage::with_checksums, Storage::packed));
+  trial.faults.flipped_kernel = 3;
+  CHECK(contains(message_of(Failure::integrity, [&] { trial.run(Verify::fast); }), "first at its byte"));
+}
+
+TEST_CASE("a failed copy ends a load that borrows, and no pages are unmapped under the copies before it") {
+  for (unsigned seed = 1; seed < 7; ++seed) {
+    Trial trial(seed, {}, 1, seed % 2 == 0 ? Storage::with_checksums : Storage::packed);
+    trial.borrow();
+    trial.faults.failed_upload = 1 + (seed % 3);
+    CHECK(contains(message_of(Failure::system, [&] { trial.run(Verify::fast); }), "simulated"));
   }
 }
 
