@@ -182,16 +182,19 @@ __device__ bool decode_frame(const Frame& frame, const std::uint8_t* packed, Uni
 
 /// A thread has several loads under way before its first store.
 __device__ void copy_groups(const Unit* from, unsigned count, Unit* groups) {
-  constexpr unsigned at_once = 4;
+  constexpr unsigned step = block_threads;
   unsigned group = thread_index();
-  for (; group + (at_once - 1) * block_threads < count; group += at_once * block_threads) {
-    Unit loaded[at_once];
-#pragma unroll
-    for (unsigned i = 0; i < at_once; ++i) loaded[i] = from[group + i * block_threads];
-#pragma unroll
-    for (unsigned i = 0; i < at_once; ++i) groups[group + i * block_threads] = loaded[i];
+  for (; group + 3 * step < count; group += 4 * step) {
+    const Unit first = from[group];
+    const Unit second = from[group + step];
+    const Unit third = from[group + 2 * step];
+    const Unit fourth = from[group + 3 * step];
+    groups[group] = first;
+    groups[group + step] = second;
+    groups[group + 2 * step] = third;
+    groups[group + 3 * step] = fourth;
   }
-  for (; group < count; group += block_threads) groups[group] = from[group];
+  for (; group < count; group += step) groups[group] = from[group];
 }
 
 }  // namespace

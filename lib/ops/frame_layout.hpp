@@ -60,16 +60,15 @@ struct Split {
     }
   }
 
-  /// Puts together as many values as a Word holds. Each one's parts lie in the lowest bits of its place.
-  template <class Word>
-  FST_PORTABLE static Word join(Word symbols, Word rests) {
-    constexpr auto each = static_cast<Word>(0x00010001);
+  /// Puts together the values of a 32-bit word, or of a vector of those. Each value's parts lie in the lowest
+  /// bits of its place. The top byte of a 32-bit value's rest may be anything.
+  template <class Words>
+  FST_PORTABLE static Words join(Words symbols, Words rests) {
     if constexpr (Method == Packing::float8) {
-      return static_cast<Word>((symbols & 0x0f * each) << 3 | (symbols & 0xf0 * each) << 7 |
-                               (rests & 0x07 * each) | (rests & 0x78 * each) << 4 |
-                               (rests & 0x80 * each) << 8);
+      return (symbols & 0x000f000f) << 3 | (symbols & 0x00f000f0) << 7 | (rests & 0x00070007) |
+             (rests & 0x00780078) << 4 | (rests & 0x00800080) << 8;
     } else if constexpr (Method == Packing::float16) {
-      return static_cast<Word>(symbols << 7 | (rests & 0x7f * each) | (rests & 0x80 * each) << 8);
+      return symbols << 7 | (rests & 0x007f007f) | (rests & 0x00800080) << 8;
     } else {
       return symbols << 23 | (rests & 0x7fffff) | (rests & 0x800000) << 8;
     }

@@ -16,7 +16,7 @@
 namespace fst {
 namespace {
 
-constexpr unsigned symbols_per_look_up = 4;
+constexpr unsigned symbols_per_look_up = 3;
 constexpr unsigned look_ups_per_load = 4;
 
 /// Each look-up waits for the one before it in its lane, so several lanes take turns.
@@ -28,7 +28,7 @@ constexpr unsigned most_lane_bytes = most_lane_symbols * longest_code / 8;
 // Lanes that take turns all go on until the last has its symbols, so the others run past their ends. There
 // are no more look-ups than a lane has symbols, which bounds how far from its start a lane reads and writes.
 constexpr unsigned lane_reach_bytes = most_lane_bytes + 8;
-constexpr unsigned lane_reach_symbols = most_lane_symbols * symbols_per_look_up;
+constexpr unsigned lane_reach_symbols = (most_lane_symbols * symbols_per_look_up) + 1;
 
 /// For each string of `longest_code` bits, the first few codes that lie wholly in it.
 class LookUpTable {
@@ -48,10 +48,10 @@ class LookUpTable {
 
   /// Takes codes from the top of `bits`, and writes four bytes however many symbols they are.
   void decode(std::uint64_t& bits, std::uint8_t*& out) const {
-    const std::size_t entry = code_space + (bits >> (64 - longest_code));
-    store_unaligned(out, symbols_[entry]);
-    bits <<= bits_[entry] & 63;
-    out += counts_[entry];
+    const std::uint32_t entry = (entries_ + code_space)[bits >> (64 - longest_code)];
+    bits <<= entry & 63;
+    store_unaligned(out, std::rotr(entry, symbols_at));
+    out += entry >> count_at;
   }
 
  private:
@@ -61,33 +61,33 @@ class LookUpTable {
       const std::uint8_t length = lengths[symbol];
       if (length > width) break;
       const std::size_t tails = std::size_t{1} << (width - length);
-#pragma omp simd
+      const std::uint32_t first = 1U << count_at | symbol << symbols_at | length;
       for (std::size_t i = 0; i < tails; ++i) {
-        symbols_[next + i] = symbols_[tails + i] << 8 | symbol;
-        bits_[next + i] = bits_[tails + i] + length;
-        counts_[next + i] = counts_[tails + i] + 1;
+        const std::uint32_t tail = entries_[tails + i];
+        entries_[next + i] = (tail & ~symbols_mask) + ((tail & symbols_mask) << 8 & symbols_mask) + first;
       }
       next += tails;
     }
     clear(next, 2U << width);
   }
 
-  void clear(std::size_t begin, std::size_t end) {
-    std::fill(symbols_ + begin, symbols_ + end, 0);
-    std::fill(bits_ + begin, bits_ + end, 0);
-    std::fill(counts_ + begin, counts_ + end, 0);
-  }
+  void clear(std::size_t begin, std::size_t end) { std::fill(entries_ + begin, entries_ + end, 0); }
 
-  alignas(64) std::uint32_t symbols_[2 * code_space];
-  std::uint8_t bits_[2 * code_space];
-  std::uint8_t counts_[2 * code_space];
+  // An entry holds, from the lowest bit up, the number of bits that its codes take, their symbols, and their
+  // count.
+  static constexpr int symbols_at = 6;
+  static constexpr int count_at = symbols_at + (8 * symbols_per_look_up);
+  static constexpr std::uint32_t symbols_mask = (1U << count_at) - (1U << symbols_at);
+
+  alignas(64) std::uint32_t entries_[2 * code_space];
 };
 
 /// The symbols of all lanes. Those that take turns lie far apart, so that what one writes past its end falls
 /// only on lanes that are still to come.
 class LaneSymbols {
  public:
-  std::uint8_t* of(unsigned lane) { return banks_[lane % lanes_at_once] + (lane / lanes_at_once * pitch); }
+  std::uint8_t* of(std::size_t turn, unsigned k) { return banks_[k] + (turn * pitch); }
+  std::uint8_t* of(unsigned lane) { return of(lane / lanes_at_once, lane % lanes_at_once); }
 
  private:
   static constexpr unsigned pitch = most_lane_symbols + 64;  // spreads a row over the sets of the cache
@@ -101,18 +101,28 @@ struct LaneCursor {
   std::size_t position = 0;
   std::uint8_t* out = nullptr;
   const std::uint8_t* out_end = nullptr;
+
+  /// By the symbols that the lane should have, without those that were decoded past its end.
+  [[nodiscard]] unsigned bits_taken(const CodeLengths& lengths) const {
+    unsigned taken = position - start;
+    for (const std::uint8_t* extra = out_end; extra < out; ++extra) taken -= lengths[*extra];
+    return taken;
+  }
 };
 
-/// Gives the number of bits that each lane's symbols took.
-std::array<unsigned, lanes_at_once> decode_together(const LookUpTable& table, const CodeLengths& lengths,
-                                                    const std::uint8_t* in,
-                                                    std::array<LaneCursor, lanes_at_once> lanes) {
+/// Decodes until every lane has reached its end. This loop needs nearly all of x86-64's registers, so it is
+/// kept out of its caller, and leaves the positions in memory.
+FST_VECTORIZED __attribute__((noinline)) void decode_together(const LookUpTable& table,
+                                                              const std::uint8_t* in,
+                                                              std::array<LaneCursor, lanes_at_once>& lanes) {
+  std::array<std::uint8_t*, lanes_at_once> out{};
+  for (unsigned k = 0; k < lanes_at_once; ++k) out[k] = lanes[k].out;
   const auto is_unfinished = [&] {
-    bool any = false;
-    for (const LaneCursor& lane : lanes) any |= lane.out < lane.out_end;
-    return any;
+    std::ptrdiff_t behind = 0;
+    for (unsigned k = 0; k < lanes_at_once; ++k) behind |= out[k] - lanes[k].out_end;
+    return behind < 0;
   };
-  while (is_unfinished()) {
+  do {
     // The lowest bit is set as a marker, which shows afterwards how far the word has been shifted.
     std::array<std::uint64_t, lanes_at_once> bits{};
     for (unsigned k = 0; k < lanes_at_once; ++k) {
@@ -121,18 +131,11 @@ std::array<unsigned, lanes_at_once> decode_together(const LookUpTable& table, co
     }
 #pragma GCC unroll 4
     for (unsigned i = 0; i < look_ups_per_load; ++i) {
-      for (unsigned k = 0; k < lanes_at_once; ++k) table.decode(bits[k], lanes[k].out);
+      for (unsigned k = 0; k < lanes_at_once; ++k) table.decode(bits[k], out[k]);
     }
     for (unsigned k = 0; k < lanes_at_once; ++k) lanes[k].position += __builtin_ctzll(bits[k]);
-  }
-  std::array<unsigned, lanes_at_once> taken{};
-#pragma GCC unroll 4
-  for (unsigned k = 0; k < lanes_at_once; ++k) {
-    taken[k] = lanes[k].position - lanes[k].start;
-    for (const std::uint8_t* extra = lanes[k].out_end; extra < lanes[k].out; ++extra)
-      taken[k] -= lengths[*extra];
-  }
-  return taken;
+  } while (is_unfinished());
+  for (unsigned k = 0; k < lanes_at_once; ++k) lanes[k].out = out[k];
 }
 
 /// `head` has been checked against the size of `lanes`.
@@ -153,42 +156,64 @@ bool decode_lanes(const FrameHead& head, const CodeLengths& lengths, std::span<c
       std::uint8_t* out = symbols.of(first + k);
       cursors[k] = {position, position, out, out + (groups_in_lane(first + k, bytes) * group_values)};
     }
-    const auto taken = decode_together(table, lengths, in, cursors);
+    decode_together(table, in, cursors);
     for (unsigned k = 0; k < lanes_at_once; ++k) {
       const unsigned lane_start = head.lane_start(first + k);
-      if (!fills_lane(taken[k], lanes.data() + lane_start, head.lane_ends[first + k] - lane_start))
+      if (!fills_lane(cursors[k].bits_taken(lengths), lanes.data() + lane_start,
+                      head.lane_ends[first + k] - lane_start))
         return false;
     }
   }
   return true;
 }
 
+using GroupBytes = std::uint8_t __attribute__((vector_size(group_bytes)));
+using GroupWords = std::uint32_t __attribute__((vector_size(group_bytes)));
+using GroupHalves = std::uint64_t __attribute__((vector_size(group_bytes)));
+
+/// The first eight bytes, with a zero after each.
+GroupBytes widen_bytes(GroupBytes bytes) {
+  return __builtin_shufflevector(bytes, GroupBytes{}, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+}
+
+template <class Number>
+GroupBytes load_widened(const std::uint8_t* bytes) {
+  return widen_bytes(std::bit_cast<GroupBytes>(GroupHalves{load_unaligned<Number>(bytes), 0}));
+}
+
 template <Packing Method>
-void join_values(const std::uint8_t* __restrict symbols, const std::uint8_t* __restrict rests,
-                 std::size_t values, std::byte* __restrict into) {
-  using Value = Split<Method>::Value;
-  for (std::size_t i = 0; i < values; ++i) {
-    Value rest = 0;
-    for (unsigned byte = 0; byte < Split<Method>::rest_bytes; ++byte)
-      rest |= rests[(i * Split<Method>::rest_bytes) + byte] << (8 * byte);
-    store_unaligned(into + (i * sizeof(Value)), Split<Method>::template join<Value>(symbols[i], rest));
+GroupWords join_group(const std::uint8_t* symbols, const std::uint8_t* rests) {
+  const auto join = [](GroupBytes wide_symbols, GroupBytes wide_rests) {
+    return Split<Method>::join(std::bit_cast<GroupWords>(wide_symbols),
+                               std::bit_cast<GroupWords>(wide_rests));
+  };
+  if constexpr (Method == Packing::float32) {
+    // Four bytes too many, which the lanes behind the last rest always have.
+    const auto in = load_unaligned<GroupBytes>(rests);
+    return join(widen_bytes(load_widened<std::uint32_t>(symbols)),
+                __builtin_shufflevector(in, in, 0, 1, 2, 3, 3, 4, 5, 6, 6, 7, 8, 9, 9, 10, 11, 12));
+  } else {
+    return join(load_widened<std::uint64_t>(symbols), load_widened<std::uint64_t>(rests));
   }
 }
 
 template <Packing Method>
 void join_frame(LaneSymbols& symbols, const std::uint8_t* rests, std::span<std::byte> into) {
-  constexpr unsigned group_values = Split<Method>::group_values;
-  alignas(64) std::array<std::uint8_t, lane_count * group_values> in_order;  // NOLINT(*-member-init)
-  for (unsigned row = 0; !into.empty(); ++row) {
-    for (unsigned first = 0; first < lane_count; first += lanes_at_once) {
-      for (unsigned lane = first; lane < first + lanes_at_once; ++lane)
-        std::memcpy(&in_order[lane * group_values], symbols.of(lane) + (row * group_values), group_values);
+  constexpr std::size_t group_values = Split<Method>::group_values;
+  const auto join = [&](const std::uint8_t* from, std::size_t group) {
+    store_unaligned(into.data() + (group * group_bytes),
+                    join_group<Method>(from, rests + (group * group_values * Split<Method>::rest_bytes)));
+  };
+  const std::size_t groups = into.size() / group_bytes;
+  for (std::size_t first = 0; first < groups; first += lane_count) {
+    const std::size_t row_offset = first / lane_count * group_values;
+    const std::size_t lanes = std::min<std::size_t>(groups - first, lane_count);
+    std::size_t lane = 0;
+    for (std::size_t turn = 0; turn < lanes / lanes_at_once; ++turn) {
+      for (unsigned k = 0; k < lanes_at_once; ++k, ++lane)
+        join(symbols.of(turn, k) + row_offset, first + lane);
     }
-    const std::size_t bytes = std::min<std::size_t>(into.size(), frame_row_bytes);
-    const std::size_t values = bytes / group_bytes * group_values;
-    join_values<Method>(in_order.data(), rests, values, into.data());
-    rests += values * Split<Method>::rest_bytes;
-    into = into.subspan(bytes);
+    for (; lane < lanes; ++lane) join(symbols.of(lane) + row_offset, first + lane);
   }
 }
 
