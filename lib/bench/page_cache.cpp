@@ -17,7 +17,7 @@ std::optional<double> resident_share(std::span<const SourceFile> files) {
   std::uint64_t resident = 0;
   std::uint64_t total = 0;
   for (const SourceFile& source : files) {
-    const auto bytes = OpenFile(source).resident_bytes();
+    const auto bytes = OpenFile(source).resident_bytes({0, source.identity.size});
     if (!bytes) return std::nullopt;
     resident += *bytes;
     total += source.identity.size;

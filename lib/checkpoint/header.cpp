@@ -238,6 +238,8 @@ Header read_header(const std::string& path, bool allow_trailing_bytes, const Sou
   read_up_to(std::min(identity.size, 4 * KiB));
   read_up_to(starts_as_packed(start) ? packed_head_bytes(start, identity.size, path)
                                      : header_length_bytes + json_length(start, identity.size, path));
+  // Two models of one kind have the same header, so some of the data has to tell them apart.
+  if (file->may_be_renumbered()) read_up_to(std::min(identity.size, start.size() + (64 * KiB)));
 
   auto witness = std::make_shared<FileWitness>(start);
   Header header = parse_header(std::move(start), identity.size, path, allow_trailing_bytes);

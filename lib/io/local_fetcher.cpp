@@ -53,6 +53,10 @@ class LocalReader final : public Reader {
     const Direct wish = files_.engine.direct;
     // Where nothing tells, the page cache is the safer guess: it is never ten times slower.
     Cached cached = wish == Direct::on ? Cached::no : request.file->cached(read.range.begin, read.range.end);
+    if (cached != Cached::yes && files_.engine.reads_in_order && request.file->in_order() != nullptr) {
+      read_in_order(request);
+      return false;
+    }
     if (read.shared && cached != Cached::yes)
       cached = request.file->fill_cache(read.range) ? Cached::yes : Cached::unknown;
     request.direct = wish != Direct::off && cached == Cached::no;
@@ -100,6 +104,17 @@ class LocalReader final : public Reader {
   static Read& close(Request& request) {
     request.file.reset();
     return *std::exchange(request.read, nullptr);
+  }
+
+  /// All of the range, since its gaps are too short for such a mount to skip.
+  void read_in_order(Request& request) {
+    Read& read = *request.read;
+    read.landed = read.final_place != nullptr ? read.final_place : read.buffer;
+    last_mapped_ = nullptr;
+    request.file->in_order()->read(read.range, read.landed, read.shared);
+    files_.bytes += read.range.size();
+    if (read.shared) files_.shared_bytes += read.range.size();
+    close(request);
   }
 
   bool takes_mapping(const OpenFile& file, Cached cached) {
@@ -217,9 +232,10 @@ class LocalFetcher final : public Fetcher {
     return {.io = engine.io,
             .cold = cold,
             .queues_reads = engine.io == Io::uring,
-            .best_read_bytes = best_local_read_bytes(cold),
+            .best_read_bytes = best_local_read_bytes(cold && !engine.on_streaming_mount),
             .descriptors = engine.descriptors,
-            .lends = !cold && (engine.may_map || engine.io == Io::mmap)};
+            .lends = !cold && !engine.on_streaming_mount && (engine.may_map || engine.io == Io::mmap),
+            .wants_file_order = engine.on_streaming_mount};
   }
 
   std::unique_ptr<Reader> make_reader(const ReaderUse& use) override {

@@ -17,6 +17,7 @@ class LocalHandle final : public FileHandle {
 
   [[nodiscard]] FileIdentity identity() const override { return file_.identity(); }
   void read(std::uint64_t offset, std::span<std::byte> into) const override { file_.read(offset, into); }
+  [[nodiscard]] bool may_be_renumbered() const override { return mount_of(file_).renumbers_files(); }
 
  private:
   File file_;
@@ -46,13 +47,35 @@ void fit_into_descriptors(const FetchRequest& request, LocalEngine& engine) {
   }
 }
 
-LocalEngine choose_local_engine(const FetchRequest& request, const DescriptorBudget& descriptors) {
+/// Reads in order are preads through the page cache, so they suit no other explicit choice.
+bool allows_reads_in_order(const FetchRequest& request) {
+  return (request.io == Io::automatic || request.io == Io::pread) && request.direct != Direct::on;
+}
+
+/// `streaming_mount` is the type of the one that the files are on, or empty.
+LocalEngine choose_local_engine(const FetchRequest& request, const DescriptorBudget& descriptors,
+                                const std::string& streaming_mount) {
   LocalEngine engine{.io = request.io,
                      .direct = request.direct,
                      .may_map = request.io == Io::automatic,
                      .may_lose_queue = request.io == Io::automatic,
-                     .descriptors = descriptors};
-  if (request.io == Io::mmap) {
+                     .descriptors = descriptors,
+                     .reads_in_order = allows_reads_in_order(request),
+                     .on_streaming_mount = !streaming_mount.empty()};
+  if (engine.on_streaming_mount && !engine.reads_in_order) {
+    engine.diagnostics.warn(
+        "mount-out-of-order",
+        fmt::format("With {}, reads are not in order, so the {} mount may download the checkpoint many times "
+                    "over. If it is slow, leave that option out.",
+                    request.direct == Direct::on ? "--direct on" : fmt::format("--io {}", name_of(request.io)),
+                    streaming_mount));
+  }
+  if (engine.on_streaming_mount && engine.reads_in_order) {
+    engine.io = Io::pread;
+    engine.diagnostics.note(
+        "mount-in-order",
+        fmt::format("The checkpoint is on a {} mount, so each file is read from front to back.", streaming_mount));
+  } else if (request.io == Io::mmap) {
     if (request.direct == Direct::on) {
       fail(Failure::usage,
            "--io mmap always reads through the page cache: drop --direct on, or choose another engine.");
@@ -90,13 +113,14 @@ class LocalSource final : public Source {
     const DescriptorBudget descriptors{.spare = divide_up(spare_descriptors(), 2), .files = files.size()};
     auto table = std::make_unique<FileTable>(files, descriptors.files_kept());
     if (request.io == Io::gds) return make_gds_fetcher(std::move(table), request);
-    if (request.io == Io::automatic) {
+    const std::string streaming_mount = table->streaming_mount();
+    if (request.io == Io::automatic && streaming_mount.empty()) {
       const std::string reason =
           request.will_share ? "other processes share these reads" : why_no_native_gds(*table, request);
       if (reason.empty()) return make_gds_fetcher(std::move(table), request);
       request.log.debug("GPUDirect Storage is not used: {}", reason);
     }
-    LocalEngine engine = choose_local_engine(request, descriptors);
+    LocalEngine engine = choose_local_engine(request, descriptors, streaming_mount);
     request.log.debug(
         "the engine is {}{}", name_of(engine.io),
         engine.may_map ? ", with a mapping for cached ranges where that is faster" : ", as asked");

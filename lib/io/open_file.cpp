@@ -1,11 +1,9 @@
 #include "io/open_file.hpp"
 
 #include <fcntl.h>
-#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -19,7 +17,7 @@
 
 namespace fst {
 
-OpenFile::OpenFile(const SourceFile& source) : buffered_(reopen(source)), size_(source.identity.size) {
+OpenFile::OpenFile(const SourceFile& source) : buffered_(reopen(source)), size_(source.identity.size), mount_(mount_of(buffered_)) {
   const int descriptor = buffered_.descriptor();
   void* address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, descriptor, 0);
   if (address == MAP_FAILED) {
@@ -27,9 +25,7 @@ OpenFile::OpenFile(const SourceFile& source) : buffered_(reopen(source)), size_(
   } else {
     mapping_ = {static_cast<std::byte*>(address), [size = size_](std::byte* start) { munmap(start, size); }};
   }
-  struct statfs system{};
-  in_memory_ =
-      fstatfs(descriptor, &system) == 0 && (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
+  if (in_order() != nullptr) posix_fadvise(descriptor, 0, 0, POSIX_FADV_SEQUENTIAL);
   struct stat status{};
   has_holes_ = fstat(descriptor, &status) != 0 || std::uint64_t{S_BLKSIZE} * status.st_blocks < size_;
   unsigned char byte = 0;
@@ -52,7 +48,7 @@ int OpenFile::direct_descriptor() {
     const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT);
     lacks_descriptor_ = descriptor < 0 && (errno == EMFILE || errno == ENFILE);
     File direct(descriptor, path);
-    if (direct.descriptor() >= 0 && direct.identity().inode == buffered_.identity().inode)
+    if (direct.descriptor() >= 0 && is_same_file(direct.identity(), buffered_.identity(), mount_))
       direct_ = std::move(direct);
   });
   return direct_refused_ ? -1 : direct_.descriptor();
@@ -73,7 +69,9 @@ Cached OpenFile::page_is_cached(std::uint64_t offset) const {
 
 Cached OpenFile::cached(std::uint64_t begin, std::uint64_t end) const {
   if (begin >= end) return Cached::unknown;
-  if (in_memory_) return Cached::yes;
+  if (is_in_memory()) return Cached::yes;
+  // There, one missing page would be read out of turn.
+  if (mount_.kind == Mount::Kind::streaming) return is_resident({begin, end}) ? Cached::yes : Cached::no;
   // At random, because a trial read brings its own page in, which would mislead the next load.
   thread_local std::minstd_rand random(std::random_device{}());
   const std::uint64_t half = divide_up(end - begin, 2);
@@ -81,11 +79,14 @@ Cached OpenFile::cached(std::uint64_t begin, std::uint64_t end) const {
   return late == Cached::yes ? page_is_cached(begin + (random() % half)) : late;
 }
 
-std::optional<std::uint64_t> OpenFile::resident_bytes() const {
+std::optional<std::uint64_t> OpenFile::resident_bytes(Range range) const {
+  if (!mincore_is_truthful_) return std::nullopt;
   const std::uint64_t page = sysconf(_SC_PAGESIZE);
-  std::vector<unsigned char> pages(divide_up(size_, page));
-  if (!mincore_is_truthful_ || mincore(mapping_.get(), size_, pages.data()) != 0) return std::nullopt;
-  return std::min(size_, page * std::ranges::count_if(pages, [](unsigned char state) { return state & 1; }));
+  const std::uint64_t begin = round_down(range.begin, page);
+  std::vector<unsigned char> pages(divide_up(range.end - begin, page));
+  if (mincore(mapping_.get() + begin, range.end - begin, pages.data()) != 0) return std::nullopt;
+  const std::uint64_t missing = std::ranges::count_if(pages, [](unsigned char state) { return !(state & 1); });
+  return range.size() - std::min(range.size(), missing * page);
 }
 
 const std::byte* OpenFile::mapped() const {
@@ -122,12 +123,12 @@ std::shared_ptr<OpenFile> FileTable::open(std::uint32_t index) {
   if (recent_.size() == kept_open_) recent_.pop_front();
   auto file = std::make_shared<OpenFile>(files_[index]);
   open_[index].file = file;
+  open_[index].streams = file->in_order() != nullptr;
   recent_.push_back(file);
   return file;
 }
 
 bool FileTable::looks_cold() {
-  constexpr std::size_t samples = 8;
   for (std::size_t i = 0; i < samples && !files_.empty(); ++i) {
     const auto file = open(static_cast<std::uint32_t>(i * files_.size() / samples));
     if (file->cached(file->size() / samples * i, file->size() / samples * (i + 1)) == Cached::no) return true;
@@ -135,11 +136,20 @@ bool FileTable::looks_cold() {
   return false;
 }
 
+std::string FileTable::streaming_mount() {
+  for (std::size_t i = 0; i < samples && !files_.empty(); ++i) {
+    const auto file = open(static_cast<std::uint32_t>(i * files_.size() / samples));
+    if (file->in_order() != nullptr) return file->mount().type;
+  }
+  return {};
+}
+
 void FileTable::check_unchanged() {
   const std::lock_guard lock(mutex_);
   for (const std::uint32_t index : std::exchange(used_, {})) {
     open_[index].used = false;
-    reopen(files_[index]);
+    // Opening a file makes most FUSE mounts drop its cached pages, which another process may still need.
+    if (!open_[index].streams || !looks_untouched(files_[index])) reopen(files_[index]);
   }
 }
 

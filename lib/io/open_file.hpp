@@ -9,6 +9,8 @@
 #include <span>
 #include <vector>
 
+#include "io/in_order.hpp"
+#include "io/mount.hpp"
 #include "io/source.hpp"
 #include "io/unchanged.hpp"
 #include "sys/file.hpp"
@@ -25,6 +27,10 @@ class OpenFile {
 
   [[nodiscard]] const File& file() const { return buffered_; }
   [[nodiscard]] std::uint64_t size() const { return size_; }
+  [[nodiscard]] const Mount& mount() const { return mount_; }
+
+  /// Null unless the file is on a streaming mount.
+  [[nodiscard]] InOrder* in_order() { return mount_.kind == Mount::Kind::streaming ? &in_order_ : nullptr; }
 
   /// The O_DIRECT descriptor, or -1 where the file system refuses direct reads or none is left.
   int direct_descriptor();
@@ -34,16 +40,17 @@ class OpenFile {
   /// Whether this range seems to be in the page cache, from a sample of its pages.
   [[nodiscard]] Cached cached(std::uint64_t begin, std::uint64_t end) const;
 
-  /// How much of the file is in the page cache; nothing if the kernel won't say.
-  [[nodiscard]] std::optional<std::uint64_t> resident_bytes() const;
+  /// How much of a range is in the page cache; nothing if the kernel won't say.
+  [[nodiscard]] std::optional<std::uint64_t> resident_bytes(Range range) const;
+  [[nodiscard]] bool is_resident(Range range) const { return resident_bytes(range) == range.size(); }
 
   /// Whether the kernel can serve a cached read without blocking. Not so on tmpfs and overlayfs.
   [[nodiscard]] bool reads_without_waiting() const { return reads_without_waiting_; }
 
-  [[nodiscard]] bool is_in_memory() const { return in_memory_; }  ///< on tmpfs
+  [[nodiscard]] bool is_in_memory() const { return mount_.kind == Mount::Kind::memory; }
 
   /// On tmpfs, touching a hole through a mapping would fill it with memory.
-  [[nodiscard]] bool is_safe_to_map() const { return mapping_ && !(in_memory_ && has_holes_); }
+  [[nodiscard]] bool is_safe_to_map() const { return mapping_ && !(is_in_memory() && has_holes_); }
 
   /// The whole file, to be touched under a MappingGuard. Throws Error (system) if it could not be mapped.
   [[nodiscard]] const std::byte* mapped() const;
@@ -60,11 +67,12 @@ class OpenFile {
 
   File buffered_;
   std::uint64_t size_;
+  Mount mount_;
+  InOrder in_order_{*this};
   std::shared_ptr<std::byte> mapping_;
   int mapping_error_ = 0;
   mutable std::atomic<bool> mapping_used_ = false;
   mutable std::once_flag reads_in_blocks_;
-  bool in_memory_ = false;
   bool has_holes_ = false;
   bool reads_without_waiting_ = false;
   bool mincore_is_truthful_ = false;
@@ -88,6 +96,9 @@ class FileTable {
   /// Whether any of a few samples across the files is missing from the page cache.
   bool looks_cold();
 
+  /// The type of the streaming mount that holds any of a few of the files; empty if none does.
+  std::string streaming_mount();
+
   /// Throws Error (system) if a file that was asked for since the last call has changed since its header was
   /// read.
   void check_unchanged();
@@ -96,7 +107,10 @@ class FileTable {
   struct Entry {
     std::weak_ptr<OpenFile> file;
     bool used = false;
+    bool streams = false;
   };
+
+  static constexpr std::size_t samples = 8;
 
   std::span<const SourceFile> files_;
   unsigned kept_open_;

@@ -62,6 +62,9 @@ class FileHandle {
 
   /// Fills all of `into`, or throws Error (system).
   virtual void read(std::uint64_t offset, std::span<std::byte> into) const = 0;
+
+  /// Whether the identity's device and inode can change while the file doesn't.
+  [[nodiscard]] virtual bool may_be_renumbered() const { return false; }
 };
 
 /// A range of a file to be fetched. It must stay where it is until it is complete.
@@ -114,7 +117,8 @@ struct FetchTraits {
   bool shares = false;     ///< reads may go through a cache that other processes fill too
   unsigned processes = 1;  ///< that load on the same CPUs, this one included
   DescriptorBudget descriptors;
-  bool lends = false;  ///< Fetcher::lend is likely to succeed
+  bool lends = false;             ///< Fetcher::lend is likely to succeed
+  bool wants_file_order = false;  ///< each jump within a file is costly
 };
 
 /// How a run will use its readers.

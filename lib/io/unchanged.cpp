@@ -2,7 +2,6 @@
 
 #include <filesystem>
 #include <string>
-#include <tuple>
 
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
@@ -10,9 +9,24 @@
 namespace fst {
 namespace {
 
+bool has_same_numbers(const FileIdentity& one, const FileIdentity& other) {
+  return one.device == other.device && one.inode == other.inode;
+}
+
+bool has_same_size_and_mtime(const FileIdentity& one, const FileIdentity& other) {
+  return one.size == other.size && one.modified_ns == other.modified_ns;
+}
+
 bool differs_beyond_status(const FileIdentity& one, const FileIdentity& other) {
-  return std::tie(one.device, one.inode, one.size, one.modified_ns) !=
-         std::tie(other.device, other.inode, other.size, other.modified_ns);
+  return !has_same_numbers(one, other) || !has_same_size_and_mtime(one, other);
+}
+
+bool is_settled(const SourceFile& source) {
+  return !source.witness || source.witness->changed_ns != FileWitness::unsettled;
+}
+
+std::int64_t expected_ctime(const SourceFile& source) {
+  return source.witness && is_settled(source) ? source.witness->changed_ns.load() : source.identity.changed_ns;
 }
 
 bool has_same_start(const File& file, const FileWitness& witness) {
@@ -32,13 +46,14 @@ bool has_harmless_cause(const SourceFile& source, const FileIdentity& now) {
 }
 
 bool is_unchanged(const SourceFile& source, const File& file, const FileIdentity& now) {
-  const FileIdentity& then = source.identity;
-  if (differs_beyond_status(now, then)) return false;
-  if (!source.witness) return now.changed_ns == then.changed_ns;
-  if (const std::int64_t settled = source.witness->changed_ns; settled != FileWitness::unsettled)
-    return now.changed_ns == settled;
-  return now.changed_ns == then.changed_ns ||
-         (has_harmless_cause(source, now) && has_same_start(file, *source.witness));
+  if (!has_same_size_and_mtime(now, source.identity)) return false;
+  const bool has_same_ctime = now.changed_ns == expected_ctime(source);
+  if (!has_same_numbers(now, source.identity)) {
+    return has_same_ctime && source.witness && mount_of(file).renumbers_files() &&
+           has_same_start(file, *source.witness);
+  }
+  return has_same_ctime ||
+         (!is_settled(source) && has_harmless_cause(source, now) && has_same_start(file, *source.witness));
 }
 
 /// A file that is gone or has changed keeps its old time, and is refused if a load comes to need it.
@@ -66,6 +81,16 @@ File reopen(const SourceFile& source) {
            ? ""
            : ": it was rewritten with its modification time kept, or its name, links, owner or "
              "permissions were set, which looks the same");
+}
+
+bool looks_untouched(const SourceFile& source) {
+  const std::optional<FileIdentity> now = identity_at(source.path);
+  return now && !differs_beyond_status(*now, source.identity) && now->changed_ns == expected_ctime(source);
+}
+
+bool is_same_file(const FileIdentity& one, const FileIdentity& other, const Mount& mount) {
+  return has_same_numbers(one, other) ||
+         (mount.renumbers_files() && has_same_size_and_mtime(one, other) && one.changed_ns == other.changed_ns);
 }
 
 void settle(std::span<const SourceFile> files) {

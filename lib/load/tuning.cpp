@@ -83,7 +83,8 @@ std::uint64_t Tuner::size_slots(const Layout& layout, std::uint64_t in_flight, T
   limits.gathers = needs_gathering(settings.path, *setup_.catalog, layout, devices);
   // Ranks in processes of their own keep to file order, so that they want the same blocks at the same time.
   // Frames are written in order, so a save that packs what passes would otherwise have to hold them back.
-  limits.keeps_file_order = (in_parts && devices == 1) || (options.stream && options.pack);
+  limits.keeps_file_order =
+      traits.wants_file_order || (in_parts && devices == 1) || (options.stream && options.pack);
   const std::uint64_t being_read =
       settings.threads * (traits.lands_on_device ? window : settings.depth * chunk);
   settings.slots = divide_up(being_read, window * (in_parts ? devices : 1)) + spare_slots(tuning);

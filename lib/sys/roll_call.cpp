@@ -25,6 +25,10 @@ int at_seat(decltype(connect) call, const File& socket, const std::string& name,
                                                                                                      : errno;
 }
 
+std::string socket_name(std::string_view topic) {
+  return fmt::format("fst/{}/{:x}", geteuid(), std::hash<std::string_view>{}(topic));
+}
+
 std::mutex joined_mutex;
 // Never destroyed, since a thread may still load at exit.
 auto* joined = new std::map<std::string, std::weak_ptr<RollCall>>;
@@ -40,7 +44,7 @@ auto* joined = new std::map<std::string, std::weak_ptr<RollCall>>;
 }  // namespace
 
 std::shared_ptr<RollCall> RollCall::join(std::string_view topic) {
-  const std::string name = fmt::format("fst/{}/{:x}", geteuid(), std::hash<std::string_view>{}(topic));
+  const std::string name = socket_name(topic);
   const std::lock_guard lock(joined_mutex);
   std::erase_if(*joined, [](const auto& entry) { return entry.second.expired(); });
   std::shared_ptr<RollCall> call = (*joined)[name].lock();
@@ -64,6 +68,13 @@ unsigned RollCall::count() {
     if (seat != seat_number_ && at_seat(connect, probe, name_, seat) == 0) ++count_;
   }
   return count_;
+}
+
+std::optional<File> take_only_seat(std::string_view topic) {
+  File seat = make_socket();
+  shutdown(seat.descriptor(), SHUT_RDWR);
+  if (at_seat(bind, seat, socket_name(topic), 0) == EADDRINUSE) return std::nullopt;
+  return seat;
 }
 
 }  // namespace fst

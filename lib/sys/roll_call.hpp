@@ -7,6 +7,7 @@
 #include <chrono>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -35,5 +36,9 @@ class RollCall {
   std::chrono::steady_clock::time_point counted_at_;
   unsigned count_ = 1;
 };
+
+/// For what only one process should do at a time: the seat is taken while the result lives. Nothing if another
+/// has it. Where a sandbox allows no sockets, everyone gets it.
+std::optional<File> take_only_seat(std::string_view topic);
 
 }  // namespace fst
