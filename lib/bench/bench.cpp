@@ -12,6 +12,7 @@
 #include "bench/forked_job.hpp"
 #include "bench/host.hpp"
 #include "bench/load.hpp"
+#include "bench/packing_survey.hpp"
 #include "bench/page_cache.hpp"
 #include "bench/synthetic.hpp"
 #include "devices/devices.hpp"
@@ -76,14 +77,14 @@ class Campaign {
         paths_(std::move(paths)),
         on_progress_(on_progress) {
     group_.together(group_.size(), [&] {
-      const Catalog catalog = open_catalog(paths_, sweep.options);
-      files_ = catalog.files;
+      catalog_ = open_catalog(paths_, sweep.options);
       subject_.label =
-          subject_.synthetic.empty() ? printable(catalog.label) : "synthetic " + subject_.synthetic;
+          subject_.synthetic.empty() ? printable(catalog_.label) : "synthetic " + subject_.synthetic;
     });
-    subject_.file_system = file_system_of(files_.front().path);
-    subject_.files = files_.size();
-    for (const SourceFile& file : files_) subject_.bytes += file.identity.size;
+    subject_.file_system = file_system_of(catalog_.files.front().path);
+    look_at_mount();
+    subject_.files = catalog_.files.size();
+    for (const SourceFile& file : catalog_.files) subject_.bytes += file.identity.size;
     for (auto* list : {&results.cases, &results.mmap_cases}) {
       for (Case& one : *list) {
         if (one.subject == subject) cases_.push_back(&one);
@@ -103,8 +104,14 @@ class Campaign {
     drop_unavailable();
     for (Case* one : cases_) confirm(*one);
     for (Case* one : cases_) add_ceilings(*one);
+    if (measures_reads_) {
+      group_.together(1, [&] {
+        subject_.packing = survey_packing(catalog_, !subject_.synthetic.empty(), group_.poll());
+      });
+    }
     for (Case* one : cases_) {
       one->limit = find_limit(*one, subject_);
+      one->packed_seconds = estimate_packed_seconds(*one, subject_, results_.machine);
       for (const Case* other : cases_) {
         if (other->options.io != Io::mmap || other->options.tp != one->options.tp ||
             other->asked != one->asked)
@@ -121,6 +128,20 @@ class Campaign {
     Proof proof = Proof::none;
   };
 
+  /// The first process decides for all, since they must agree on what to run.
+  void look_at_mount() {
+    const auto holds = [&](const std::function<bool()>& test) {
+      return !group_.gather(1, [&] { return std::string(test() ? "yes" : ""); }).front().empty();
+    };
+    streams_ = holds([&] { return is_on_streaming_mount(catalog_.files); });
+    subject_.can_be_warm =
+        !streams_ || !holds([&] { return drops_pages_on_opening(catalog_.files.front()); });
+  }
+
+  [[nodiscard]] bool is_asked_for(const Case& one) const {
+    return std::ranges::any_of(results_.cases, [&](const Case& listed) { return &listed == &one; });
+  }
+
   static void unless_unavailable(Case& one, const std::function<void()>& work) {
     try {
       work();
@@ -132,16 +153,20 @@ class Campaign {
   }
 
   void drop_unavailable() {
-    const auto asked_for = [&](const Case* one) {
-      return std::ranges::any_of(results_.cases, [&](const Case& listed) { return &listed == one; });
-    };
     const Case* first = cases_.front();
     std::erase_if(cases_, [](const Case* one) { return !one->unavailable.empty(); });
-    if (cases_.empty() || !asked_for(cases_.front()))
+    if (cases_.empty() || !is_asked_for(*cases_.front()))
       throw GroupError(Failure::unavailable, first->unavailable);
   }
 
   void plan(Case& one) {
+    if (one.asked == Cache::warm && !subject_.can_be_warm) {
+      throw GroupError(Failure::unavailable,
+                       "The mount drops a file's cached pages whenever it is opened, so no load is warm.");
+    }
+    if (streams_ && !is_asked_for(one))
+      throw GroupError(Failure::unavailable,
+                       "--io mmap could make this mount download the files many times.");
     if (one.options.io == Io::mmap && one.options.direct == Direct::on) {
       throw GroupError(Failure::unavailable,
                        "--io mmap always reads through the page cache, never --direct on.");
@@ -157,7 +182,7 @@ class Campaign {
     const auto states = group_.gather(one.processes, [&] {
       const bool leads = group_.rank() == group_.host_leader();
       return std::string(
-          1, static_cast<char>(leads ? prepare_cache(files_, one.asked, group_.poll()) : one.asked));
+          1, static_cast<char>(leads ? prepare_cache(catalog_.files, one.asked, group_.poll()) : one.asked));
     });
     for (const std::string& state : states) {
       if (static_cast<Cache>(state[0]) != one.asked) one.cache = static_cast<Cache>(state[0]);
@@ -205,18 +230,25 @@ class Campaign {
     one.verified = references_[one.options.tp].proof >= Proof::verified;
   }
 
+  Ceiling measure_ceiling(const Case& one, Resource resource) {
+    if (resource == Resource::bus) return measure_bus(group_, one.processes, devices_[&one]);
+    if (resource == Resource::storage && streams_)
+      return measure_streaming_mount(group_, one.processes, catalog_.files);
+    return measure_reads(group_, one.processes, resource, catalog_.files);
+  }
+
   void add_ceilings(const Case& one) {
     for (const Resource resource : all_resources) {
       const unsigned devices = resource == Resource::bus ? one.setup.devices : 0;
       const auto same = [&](const Ceiling& other) {
         return other.resource == resource && other.processes == one.processes && other.devices == devices;
       };
-      const bool wanted = resource == Resource::bus ? devices > 0 : measures_reads_;
+      const bool wanted = resource == Resource::bus
+                              ? devices > 0
+                              : measures_reads_ && (resource == Resource::storage || subject_.can_be_warm);
       if (!wanted || std::ranges::any_of(subject_.ceilings, same)) continue;
       on_progress_({fmt::format("{} ceiling", name_of(resource)), 0, subject_.bytes});
-      subject_.ceilings.push_back(resource == Resource::bus
-                                      ? measure_bus(group_, one.processes, devices_[&one])
-                                      : measure_reads(group_, one.processes, resource, files_));
+      subject_.ceilings.push_back(measure_ceiling(one, resource));
       subject_.ceilings.back().devices = devices;  // a process that only waited has none
     }
     std::ranges::stable_sort(subject_.ceilings, {}, &Ceiling::resource);
@@ -228,7 +260,8 @@ class Campaign {
   Subject& subject_;
   std::vector<std::string> paths_;
   const OnProgress& on_progress_;
-  std::vector<SourceFile> files_;
+  Catalog catalog_;
+  bool streams_ = false;      ///< the files are on a streaming mount
   std::vector<Case*> cases_;  ///< those still available, and first those that were asked for
   std::map<const Case*, std::vector<DeviceInfo>> devices_;
   std::map<unsigned, Reference> references_;

@@ -19,7 +19,7 @@ Transport* start_job(const Sweep& sweep);
 Results list_cases(const ProcessGroup& group, const Sweep& sweep);
 
 /// Runs the cases that list_cases gave, measures the ceilings and draws the verdict. Every process must call
-/// it, and gets the same figures. `announce` is told where files are written.
+/// it, and the first gets all the figures. `announce` is told where files are written.
 void measure(const ProcessGroup& group, const Sweep& sweep, Results& results, const OnProgress& on_progress,
              const std::function<void(const std::string&)>& announce);
 

@@ -8,6 +8,7 @@
 #include <deque>
 
 #include "backends/host/host_backend.hpp"
+#include "bench/page_cache.hpp"
 #include "devices/devices.hpp"
 #include "io/block_queue.hpp"
 #include "io/mapping.hpp"
@@ -46,6 +47,9 @@ struct ReadPattern {
   unsigned depth = 1;
   std::uint64_t block_bytes = MiB;
 };
+
+/// What a streaming mount is good at.
+constexpr ReadPattern as_cat_does{Io::pread, 1, 1, MiB};
 
 /// Reads round and round a checkpoint's largest files. Each trial goes on where the last one stopped, so that
 /// it gains nothing from a cache below the kernel's.
@@ -230,7 +234,7 @@ Ceiling measure_reads(const ProcessGroup& group, unsigned processes, Resource re
     probe.emplace(files, direct, std::ranges::find(sharers, group.rank()) - sharers.begin(), count);
     if (direct) return;
     if (!probe->may_map()) patterns.back().io = Io::pread;
-    probe->prepare(patterns.front());
+    probe->prepare(is_on_streaming_mount(files) ? as_cat_does : patterns.front());
     probe->read(INFINITY, probe->bytes(), group.poll());  // into the cache
   });
 
@@ -256,6 +260,27 @@ Ceiling measure_reads(const ProcessGroup& group, unsigned processes, Resource re
                   best.depth > 1 ? fmt::format(" {} deep", best.depth) : "", spell_size(best.block_bytes))};
 } catch (const GroupError& error) {
   return {resource, processes, 0, std::nullopt, error.what()};
+}
+
+Ceiling measure_streaming_mount(const ProcessGroup& group, unsigned processes,
+                                std::span<const SourceFile> files) try {
+  constexpr double trial_seconds = 2;
+  constexpr int trials = 2;
+  double best = 0;
+  for (int trial = 0; trial < trials; ++trial) {
+    std::optional<ReadProbe> probe;
+    group.together(processes, [&] {
+      if (group.rank() != group.host_leader()) return;
+      prepare_cache(files, Cache::cold, group.poll());
+      probe.emplace(files, false, 0, 1).prepare(as_cat_does);
+    });
+    best = std::max(best, joint_rate(group, processes, [&] {
+                      return probe ? probe->read(trial_seconds, probe->bytes(), group.poll()) : 0;
+                    }));
+  }
+  return {Resource::storage, processes, 0, best, "one stream of reads in order, as cat makes"};
+} catch (const GroupError& error) {
+  return {Resource::storage, processes, 0, std::nullopt, error.what()};
 }
 
 Ceiling measure_bus(const ProcessGroup& group, unsigned processes, const std::vector<DeviceInfo>& devices) {

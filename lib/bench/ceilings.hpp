@@ -17,6 +17,10 @@ namespace fst::bench {
 Ceiling measure_reads(const ProcessGroup& group, unsigned processes, Resource resource,
                       std::span<const SourceFile> files);
 
+/// The ceiling of storage where only reads in order are fast (io/mount.hpp). One process a host reads.
+Ceiling measure_streaming_mount(const ProcessGroup& group, unsigned processes,
+                                std::span<const SourceFile> files);
+
 /// Copies pinned memory to each of this process's `devices`, all at once.
 Ceiling measure_bus(const ProcessGroup& group, unsigned processes, const std::vector<DeviceInfo>& devices);
 

@@ -28,6 +28,13 @@ void write_machine(JsonWriter& out, const Machine& machine) {
   out.end().end();
 }
 
+void write_packing(JsonWriter& out, const PackingSurvey& survey) {
+  out.begin_object().field("packed", survey.is_packed).field("ratio", survey.ratio);
+  out.field("unpacked_bytes", survey.unpacked_bytes);
+  out.field("sampled_bytes", only_if(!survey.is_packed, survey.sampled_bytes));
+  out.field("core_unpack_gb_per_s", survey.unpack_gb_per_s).end();
+}
+
 void write_subject(JsonWriter& out, const Subject& subject) {
   out.begin_object().field("label", subject.label).field("synthetic", !subject.synthetic.empty());
   out.field("files", subject.files).field("bytes", subject.bytes).field("file_system", subject.file_system);
@@ -37,7 +44,13 @@ void write_subject(JsonWriter& out, const Subject& subject) {
     out.field("devices", only_if(ceiling.devices > 0, ceiling.devices));
     out.field("gb_per_s", ceiling.gb_per_s).field("how", ceiling.how).end();
   }
-  out.end().end();
+  out.end().key("packing");
+  if (subject.packing) {
+    write_packing(out, *subject.packing);
+  } else {
+    out.null();
+  }
+  out.end();
 }
 
 /// The fields that are single values: the same ones for every case, null where it has no figure.
@@ -76,6 +89,7 @@ void write_figures(JsonWriter& out, const Case& one, const Results& results) {
   out.field("share", name_of(one.options.share));
   figure("cpu_s_per_gb", [&] { return one.cpu_seconds_per_gb(); });
   figure("bytes_from_disk", [&] { return one.middle_run().bytes_from_disk; });
+  out.field("estimated_speedup_if_packed", one.packed_speedup());
 }
 
 void write_case(JsonWriter& out, const Case& one, const Results& results) {

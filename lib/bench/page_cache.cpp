@@ -75,6 +75,17 @@ Cache prepare_cache(std::span<const SourceFile> files, Cache wanted, const std::
   return Cache::cached;
 }
 
+bool is_on_streaming_mount(std::span<const SourceFile> files) {
+  return !FileTable(files).streaming_mount().empty();
+}
+
+bool drops_pages_on_opening(const SourceFile& file) {
+  const OpenFile first(file);
+  std::byte byte{};
+  first.file().read(0, {&byte, 1});
+  return OpenFile(file).resident_bytes({0, 1}) == 0;
+}
+
 std::string_view explain_cache(Cache state) {
   if (state == Cache::cached) {
     return "Cases marked 'cached' are not cold: the checkpoint could not be evicted, because it lives in "

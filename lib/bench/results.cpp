@@ -1,6 +1,7 @@
 #include "bench/results.hpp"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 namespace fst::bench {
@@ -17,7 +18,7 @@ std::uint64_t bytes_through(Resource resource, const Case& measured, const Subje
   const Run& run = measured.middle_run();
   const std::uint64_t buffered = run.bytes_read - run.bytes_read_direct;
   if (resource == Resource::bus) return measured.setup.devices > 0 ? run.bytes_sent : 0;
-  if (resource == Resource::page_cache) return buffered;
+  if (resource == Resource::page_cache) return subject.can_be_warm ? buffered : 0;
   // However many ranks of a host read a page through the cache, it comes from storage once.
   const bool evicted = measured.asked == Cache::cold && measured.cache != Cache::cached;
   return run.bytes_read_direct + (evicted ? std::min(buffered, subject.bytes * measured.hosts()) : 0);
@@ -60,6 +61,10 @@ std::optional<double> Case::share() const {
 
 std::optional<double> Case::speedup() const {
   return mmap_seconds ? std::optional(*mmap_seconds / seconds()) : std::nullopt;
+}
+
+std::optional<double> Case::packed_speedup() const {
+  return packed_seconds ? std::optional(seconds() / *packed_seconds) : std::nullopt;
 }
 
 std::optional<double> Case::read_ratio() const {
@@ -121,6 +126,30 @@ std::optional<Limit> find_limit(const Case& measured, const Subject& subject) {
     if (!limit || seconds > limit->seconds) limit = Limit{resource, *ceiling->gb_per_s, seconds};
   }
   return limit;
+}
+
+unsigned cpus_of(const Case& measured, const Machine& machine) {
+  std::map<std::string_view, unsigned> by_host;
+  for (unsigned i = 0; i < measured.processes; ++i)
+    by_host[machine.processes[i].host] += machine.processes[i].cpus;
+  unsigned cpus = 0;
+  for (const auto& entry : by_host) cpus += std::min(entry.second, machine.cpus);
+  return cpus;
+}
+
+/// Only the time at the ceiling that binds is taken to shrink with the bytes. A GPU unpacks far faster than
+/// its bus feeds it, but on the host that work comes on top of all that the CPUs do now.
+std::optional<double> estimate_packed_seconds(const Case& measured, const Subject& subject,
+                                              const Machine& machine) {
+  if (!measured.limit || !subject.packing || !subject.packing->unpack_gb_per_s) return std::nullopt;
+  const double now = measured.seconds();
+  const double moving = now - (std::min(now, measured.limit->seconds) * (1 - subject.packing->ratio));
+  if (measured.setup.devices > 0) return moving;
+  const double cpus = std::min(cpus_of(measured, machine), measured.setup.threads * measured.processes);
+  const double unpacking =
+      static_cast<double>(measured.middle_run().bytes_read) / 1e9 / *subject.packing->unpack_gb_per_s;
+  // A case's CPU time includes that of checks that are outside its clock.
+  return std::max(moving, std::min(now, measured.cpu_seconds() / cpus) + (unpacking / cpus));
 }
 
 }  // namespace fst::bench

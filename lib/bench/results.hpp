@@ -26,6 +26,15 @@ struct Ceiling {
   std::string how;  ///< the setting that did best, or why there is no figure
 };
 
+/// How small a checkpoint is, or would be, as packed files.
+struct PackingSurvey {
+  bool is_packed = false;
+  double ratio = 1;  ///< packed over unpacked bytes
+  std::uint64_t unpacked_bytes = 0;
+  std::uint64_t sampled_bytes = 0;        ///< this and the next only if it isn't packed
+  std::optional<double> unpack_gb_per_s;  ///< of one CPU core
+};
+
 /// A checkpoint under test.
 struct Subject {
   std::string label;
@@ -34,6 +43,8 @@ struct Subject {
   std::uint64_t files = 0;
   std::uint64_t bytes = 0;
   std::vector<Ceiling> ceilings;
+  std::optional<PackingSurvey> packing;
+  bool can_be_warm = true;  ///< if not, the page cache has no ceiling, and storage serves every read
 };
 
 struct Moment {
@@ -98,6 +109,7 @@ struct Case {
   std::optional<Limit> limit;
   std::optional<double> mmap_seconds;
   std::optional<double> baseline_gb_per_s;
+  std::optional<double> packed_seconds;  ///< an estimate, for the same checkpoint as packed files
 
   [[nodiscard]] bool ran() const { return !runs.empty(); }
   [[nodiscard]] std::vector<double> samples() const;
@@ -110,6 +122,7 @@ struct Case {
   [[nodiscard]] std::optional<double> ceiling_gb_per_s() const;
   [[nodiscard]] std::optional<double> share() const;  ///< of the ceiling
   [[nodiscard]] std::optional<double> speedup() const;
+  [[nodiscard]] std::optional<double> packed_speedup() const;
   [[nodiscard]] std::optional<double> read_ratio() const;
   [[nodiscard]] std::optional<double> cpu_seconds_per_gb() const;
   [[nodiscard]] std::optional<std::uint64_t> peak_host_bytes() const;
@@ -161,5 +174,12 @@ double median(std::vector<double> values);
 
 /// Nothing if a resource that the case uses has no ceiling.
 std::optional<Limit> find_limit(const Case& measured, const Subject& subject);
+
+/// The CPUs that a case's processes can use between them.
+unsigned cpus_of(const Case& measured, const Machine& machine);
+
+/// Nothing if the case has no limit, or its checkpoint is packed already.
+std::optional<double> estimate_packed_seconds(const Case& measured, const Subject& subject,
+                                              const Machine& machine);
 
 }  // namespace fst::bench

@@ -38,7 +38,7 @@ struct Sweep {
   unsigned runs = 3;
   unsigned warmup = 1;
   bool compare_with_mmap = true;
-  bool measures_reads = true;  ///< the ceilings of storage and the page cache, which take seconds
+  bool measures_reads = true;  ///< the ceilings of storage and the page cache, and the gain from packing
   bool forks = false;          ///< a process for each rank
 
   /// Sets cache, synthetic, size, runs, warmup, or an option that is_swept. Throws Error (usage).

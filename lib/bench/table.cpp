@@ -23,6 +23,8 @@ std::string if_known(const std::optional<T>& value, const Format& format) {
 
 std::string format_factor(double factor) { return fmt::format("{:.2f}x", factor); }
 
+std::string format_estimate(double factor) { return fmt::format("~{:.1f}x", factor); }
+
 std::string format_range(const Case& one) {
   const auto [fastest, slowest] = std::ranges::minmax(one.samples());
   const double unit = one.seconds() < 1 ? 1e3 : 1;  // the median's
@@ -60,6 +62,17 @@ std::string describe_devices(const Results& results) {
   return join(kinds);
 }
 
+std::string describe_packing(const PackingSurvey& survey, bool is_synthetic) {
+  if (survey.is_packed) {
+    return fmt::format("packed to {} of {}; a case's GB/s counts unpacked bytes, and a ceiling's packed ones",
+                       format_share(survey.ratio), format_bytes(survey.unpacked_bytes));
+  }
+  return fmt::format("would pack to about {}, {}; a CPU core unpacks {} GB/s", format_share(survey.ratio),
+                     is_synthetic ? "if its random bits were trained weights"
+                                  : "by a sample of " + format_bytes(survey.sampled_bytes),
+                     format_rate(survey.unpack_gb_per_s.value()));
+}
+
 }  // namespace
 
 std::string format_rate(double gb_per_s) { return three_digits(gb_per_s); }
@@ -70,12 +83,18 @@ std::string format_seconds(double seconds) {
 }
 
 Table case_table(const Results& results) {
-  Table table{{{"checkpoint"},     {"tp", true},     {"cache"},         {"io"},
-               {"direct"},         {"share"},        {"threads", true}, {"chunk", true},
-               {"depth", true},    {"GB/s", true},   {"median", true},  {"range", true},
-               {"ceiling", true},  {"of"},           {"vs mmap", true}, {"vs baseline", true},
-               {"CPU", true},      {"CPU/GB", true}, {"read", true},    {"from disk", true},
-               {"host mem", true}, {"GPU mem", true}}};
+  Table table{{{"checkpoint"},      {"tp", true},
+               {"cache"},           {"io"},
+               {"direct"},          {"share"},
+               {"threads", true},   {"chunk", true},
+               {"depth", true},     {"GB/s", true},
+               {"median", true},    {"range", true},
+               {"ceiling", true},   {"of"},
+               {"vs mmap", true},   {"vs baseline", true},
+               {"if packed", true}, {"CPU", true},
+               {"CPU/GB", true},    {"read", true},
+               {"from disk", true}, {"host mem", true},
+               {"GPU mem", true}}};
   for (const Case& one : results.cases) {
     const Options& options = one.options;
     const auto if_given = [](unsigned number) { return number != 0 ? std::to_string(number) : ""; };
@@ -99,8 +118,9 @@ Table case_table(const Results& results) {
           row.end(),
           {format_seconds(one.seconds()), format_range(one), if_known(one.share(), format_share),
            std::string(one.limit ? name_of(one.limit->resource) : ""), if_known(one.speedup(), format_factor),
-           if_known(one.baseline_gb_per_s, change), format_seconds(one.cpu_seconds()),
-           if_known(one.cpu_seconds_per_gb(), format_seconds), if_known(one.read_ratio(), format_factor),
+           if_known(one.baseline_gb_per_s, change), if_known(one.packed_speedup(), format_estimate),
+           format_seconds(one.cpu_seconds()), if_known(one.cpu_seconds_per_gb(), format_seconds),
+           if_known(one.read_ratio(), format_factor),
            one.middle_run().bytes_from_disk > 0 ? format_bytes(one.middle_run().bytes_from_disk) : "",
            if_known(one.peak_host_bytes(), format_bytes), if_known(one.peak_device_bytes(), format_bytes)});
     }
@@ -161,6 +181,8 @@ std::vector<std::pair<std::string, std::string>> describe_setting(const Results&
     lines.emplace_back("checkpoint",
                        fmt::format("{}: {} in {} on {}", subject.label, format_bytes(subject.bytes),
                                    format_count(subject.files, "file"), subject.file_system));
+    if (subject.packing)
+      lines.emplace_back("packing", describe_packing(*subject.packing, !subject.synthetic.empty()));
   }
   const bool verified =
       std::ranges::all_of(results.cases, [](const Case& one) { return one.verified || !one.ran(); });

@@ -2,7 +2,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <map>
 
 #include "bench/bench.hpp"
 #include "bench/page_cache.hpp"
@@ -14,14 +13,19 @@ namespace {
 
 constexpr double near_the_ceiling = 0.75;
 
-/// The CPUs that a case's processes can use between them.
-unsigned cpus_of(const Case& measured, const Machine& machine) {
-  std::map<std::string_view, unsigned> by_host;
-  for (unsigned i = 0; i < measured.processes; ++i)
-    by_host[machine.processes[i].host] += machine.processes[i].cpus;
-  unsigned cpus = 0;
-  for (const auto& entry : by_host) cpus += std::min(entry.second, machine.cpus);
-  return cpus;
+/// A sentence to follow another, or nothing.
+std::string explain_packing(const Case& best, const Subject& subject) {
+  constexpr double worthwhile = 1.05;
+  if (subject.packing && subject.packing->is_packed) {
+    return fmt::format(" The files are packed, so it moves {} of the bytes that plain ones would take.",
+                       format_share(subject.packing->ratio));
+  }
+  if (!best.packed_seconds) return {};
+  if (*best.packed_speedup() < worthwhile) return " Packing would gain nothing here, by an estimate.";
+  return fmt::format(
+      " {} with fst-load --save DIR --pack would load {:.1f} times as fast, by an estimate.",
+      subject.synthetic.empty() ? "A copy saved" : "A trained model of this kind that is saved",
+      *best.packed_speedup());
 }
 
 Finding explain(const Case& best, const Machine& machine) {
@@ -46,10 +50,11 @@ Finding explain(const Case& best, const Machine& machine) {
   const double busy = best.cpu_seconds() / best.seconds();
   if (*best.share() >= near_the_ceiling) {
     finding.headline = fmt::format("{} are limited by {}", kind, limiter);
-    finding.detail += std::array{"Only faster storage, or keeping the model cached, would gain much.",
-                                 "Only more CPUs or faster memory would gain much.",
-                                 "Only a faster link, or one for each rank, would gain much."}
-                          .at(resource);
+    finding.detail +=
+        std::array{"Only faster storage, fewer bytes, or keeping the model cached would gain much.",
+                   "Only more CPUs or faster memory would gain much.",
+                   "Only a faster link, one for each rank, or fewer bytes would gain much."}
+            .at(resource);
   } else if (best.seconds() < brief_seconds) {
     finding.headline = kind + " are too brief to reach a ceiling";
     finding.detail += "Fixed costs weigh on a load this short: try a larger checkpoint.";
@@ -142,6 +147,7 @@ void judge(Results& results) {
     }
     if (best == nullptr) continue;
     results.verdict.push_back(explain(*best, results.machine));
+    results.verdict.back().detail += explain_packing(*best, *largest);
     results.verdict.back().best = best - results.cases.data();
   }
 }

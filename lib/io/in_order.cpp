@@ -31,7 +31,8 @@ std::promise<void> InOrder::take_turn() {
 
 void InOrder::read(Range range, std::byte* into, bool shared) {
   const std::promise<void> turn = take_turn();
-  const bool is_near = end_ && range.begin <= *end_ + longest_gap_read && *end_ <= range.end + longest_gap_read;
+  const bool is_near =
+      end_ && range.begin <= *end_ + longest_gap_read && *end_ <= range.end + longest_gap_read;
   if (shared && file_.resident_bytes(range)) {
     for (auto at = round_down(range.begin, shared_block_bytes); at < range.end; at += shared_block_bytes)
       share_block(at);

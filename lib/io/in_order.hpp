@@ -42,9 +42,9 @@ class InOrder {
   std::future<void> last_turn_;
 
   // For the thread whose turn it is.
-  std::optional<std::uint64_t> end_;  ///< of what has been read since the last jump
-  std::optional<std::uint64_t> shared_begin_;    ///< of the last block that was shared
-  std::vector<std::byte> discarded_;  ///< for bytes that are only wanted in the cache
+  std::optional<std::uint64_t> end_;           ///< of what has been read since the last jump
+  std::optional<std::uint64_t> shared_begin_;  ///< of the last block that was shared
+  std::vector<std::byte> discarded_;           ///< for bytes that are only wanted in the cache
 };
 
 }  // namespace fst

@@ -18,8 +18,8 @@ struct LocalEngine {
   std::function<std::unique_ptr<BlockQueue>(unsigned depth)> make_queue;
   bool may_lose_queue = false;  ///< a thread that can't make its queue uses pread
   DescriptorBudget descriptors;
-  Diagnostics diagnostics;  ///< on how the engine was chosen
-  bool reads_in_order = false;  ///< for those files that are on a streaming mount (io/mount.hpp)
+  Diagnostics diagnostics;          ///< on how the engine was chosen
+  bool reads_in_order = false;      ///< for those files that are on a streaming mount (io/mount.hpp)
   bool on_streaming_mount = false;  ///< some of the files are
 };
 

@@ -65,16 +65,18 @@ LocalEngine choose_local_engine(const FetchRequest& request, const DescriptorBud
   if (engine.on_streaming_mount && !engine.reads_in_order) {
     engine.diagnostics.warn(
         "mount-out-of-order",
-        fmt::format("With {}, reads are not in order, so the {} mount may download the checkpoint many times "
-                    "over. If it is slow, leave that option out.",
-                    request.direct == Direct::on ? "--direct on" : fmt::format("--io {}", name_of(request.io)),
-                    streaming_mount));
+        fmt::format(
+            "With {}, reads are not in order, so the {} mount may download the checkpoint many times "
+            "over. If it is slow, leave that option out.",
+            request.direct == Direct::on ? "--direct on" : fmt::format("--io {}", name_of(request.io)),
+            streaming_mount));
   }
   if (engine.on_streaming_mount && engine.reads_in_order) {
     engine.io = Io::pread;
     engine.diagnostics.note(
         "mount-in-order",
-        fmt::format("The checkpoint is on a {} mount, so each file is read from front to back.", streaming_mount));
+        fmt::format("The checkpoint is on a {} mount, so each file is read from front to back.",
+                    streaming_mount));
   } else if (request.io == Io::mmap) {
     if (request.direct == Direct::on) {
       fail(Failure::usage,

@@ -44,7 +44,8 @@ constexpr std::array<std::string_view, 8> random_access_fuse_types = {
 Mount find_fuse_mount(std::string_view mountinfo, std::uint64_t device) {
   const std::string number = fmt::format("{}:{}", major(device), minor(device));
   for (const std::string_view line : split(mountinfo, '\n')) {
-    // proc(5): the device is the third field, and the type follows a lone hyphen. Blanks in paths are escaped.
+    // proc(5): the device is the third field, and the type follows a lone hyphen. Blanks in paths are
+    // escaped.
     const auto fields = split(line, ' ');
     const auto hyphen = std::ranges::find(fields, "-");
     if (fields.size() < 3 || fields[2] != number || fields.end() - hyphen < 2) continue;

@@ -17,7 +17,8 @@
 
 namespace fst {
 
-OpenFile::OpenFile(const SourceFile& source) : buffered_(reopen(source)), size_(source.identity.size), mount_(mount_of(buffered_)) {
+OpenFile::OpenFile(const SourceFile& source)
+    : buffered_(reopen(source)), size_(source.identity.size), mount_(mount_of(buffered_)) {
   const int descriptor = buffered_.descriptor();
   void* address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, descriptor, 0);
   if (address == MAP_FAILED) {
@@ -85,7 +86,8 @@ std::optional<std::uint64_t> OpenFile::resident_bytes(Range range) const {
   const std::uint64_t begin = round_down(range.begin, page);
   std::vector<unsigned char> pages(divide_up(range.end - begin, page));
   if (mincore(mapping_.get() + begin, range.end - begin, pages.data()) != 0) return std::nullopt;
-  const std::uint64_t missing = std::ranges::count_if(pages, [](unsigned char state) { return !(state & 1); });
+  const std::uint64_t missing =
+      std::ranges::count_if(pages, [](unsigned char state) { return !(state & 1); });
   return range.size() - std::min(range.size(), missing * page);
 }
 

@@ -26,7 +26,8 @@ bool is_settled(const SourceFile& source) {
 }
 
 std::int64_t expected_ctime(const SourceFile& source) {
-  return source.witness && is_settled(source) ? source.witness->changed_ns.load() : source.identity.changed_ns;
+  return source.witness && is_settled(source) ? source.witness->changed_ns.load()
+                                              : source.identity.changed_ns;
 }
 
 bool has_same_start(const File& file, const FileWitness& witness) {
@@ -89,8 +90,8 @@ bool looks_untouched(const SourceFile& source) {
 }
 
 bool is_same_file(const FileIdentity& one, const FileIdentity& other, const Mount& mount) {
-  return has_same_numbers(one, other) ||
-         (mount.renumbers_files() && has_same_size_and_mtime(one, other) && one.changed_ns == other.changed_ns);
+  return has_same_numbers(one, other) || (mount.renumbers_files() && has_same_size_and_mtime(one, other) &&
+                                          one.changed_ns == other.changed_ns);
 }
 
 void settle(std::span<const SourceFile> files) {

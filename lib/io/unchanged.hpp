@@ -4,8 +4,8 @@
 // could hide a write. Until a checkpoint's data is first read, there are no old bytes that new ones could be
 // mixed with, so those events are accepted then if the header is the same. Afterwards nothing is.
 //
-// A network or FUSE mount may give the same file new numbers. There, a file with other numbers is the same one
-// if its size and both times are, and the bytes that it starts with.
+// A network or FUSE mount may give the same file new numbers. There, a file with other numbers is the same
+// one if its size and both times are, and the bytes that it starts with.
 #pragma once
 
 #include <span>

@@ -37,8 +37,8 @@ class RollCall {
   unsigned count_ = 1;
 };
 
-/// For what only one process should do at a time: the seat is taken while the result lives. Nothing if another
-/// has it. Where a sandbox allows no sockets, everyone gets it.
+/// For what only one process should do at a time: the seat is taken while the result lives. Nothing if
+/// another has it. Where a sandbox allows no sockets, everyone gets it.
 std::optional<File> take_only_seat(std::string_view topic);
 
 }  // namespace fst
