@@ -90,6 +90,25 @@ TEST_CASE("the verdict names what limits the best case") {
   CHECK(headline_of(slow) == "Warm loads are limited by the CPUs");
 }
 
+TEST_CASE("packing shortens the time at the ceiling, and on the host costs the CPUs the unpacking") {
+  Results results = one_case(Cache::cold, 6);  // 5 s of it at the ceiling
+  Case& one = with_limit(results);
+  results.subjects[0].packing = {.ratio = 0.6, .unpack_gb_per_s = 2};
+  const auto estimate = [&] { return estimate_packed_seconds(one, results.subjects[0], results.machine); };
+  CHECK(about(*estimate(), 4));
+
+  one.setup.devices = 0;
+  one.setup.threads = 16;
+  one.runs[0].cpu_seconds = 3;
+  CHECK(about(*estimate(), 4));
+  one.setup.threads = 1;
+  CHECK(about(*estimate(), 3 + 5));
+
+  one.packed_seconds = estimate();
+  judge(results);
+  CHECK(test::contains(results.verdict[0].detail, "Packing would gain nothing"));
+}
+
 TEST_CASE("a straggler is named with its host") {
   Results results = one_case(Cache::warm, 2, 4);
   results.cases[0].runs[0].rank_seconds = {1, 1.1, 2, 0.9};

@@ -1,3 +1,5 @@
+#include <sys/sysmacros.h>
+
 #include <algorithm>
 #include <csignal>
 #include <cstring>
@@ -6,6 +8,7 @@
 #include <thread>
 
 #include "io/mapping.hpp"
+#include "io/mount.hpp"
 #include "support/catch.hpp"
 #include "support/temporary_folder.hpp"
 #include "sys/copy.hpp"
@@ -41,6 +44,19 @@ class Handler {
 };
 
 }  // namespace
+
+TEST_CASE("a FUSE mount is taken for streaming unless its type is known not to be") {
+  constexpr std::string_view mountinfo =
+      "50 32 0:44 / /my\\040models rw shared:7 master:2 - fuse.rclone s3:models rw\n"
+      "51 32 0:440 / /host rw - virtiofs host rw\n"
+      "52 32 0:45 / /bucket rw - fuse mountpoint-s3 rw\n"
+      "53 32 8:1 / /windows rw - fuseblk /dev/sda1 rw\n";
+  const auto kind_of = [&](dev_t device) { return find_fuse_mount(mountinfo, device).kind; };
+  CHECK(find_fuse_mount(mountinfo, makedev(0, 44)).type == "fuse.rclone");
+  for (const dev_t device : {makedev(0, 44), makedev(0, 45), makedev(0, 46)})
+    CHECK(kind_of(device) == Mount::Kind::streaming);
+  for (const dev_t device : {makedev(0, 440), makedev(8, 1)}) CHECK(kind_of(device) == Mount::Kind::network);
+}
 
 TEST_CASE("a copy in stretches writes its bytes and no others, at any size and alignment") {
   const auto copy = GENERATE(&copy_into_cache, &copy_past_cache);
