@@ -180,21 +180,10 @@ __device__ bool decode_frame(const Frame& frame, const std::uint8_t* packed, Uni
   return !block_any(!is_sound);
 }
 
-/// A thread has several loads under way before its first store.
-__device__ void copy_groups(const Unit* from, unsigned count, Unit* groups) {
-  constexpr unsigned step = block_threads;
-  unsigned group = thread_index();
-  for (; group + 3 * step < count; group += 4 * step) {
-    const Unit first = from[group];
-    const Unit second = from[group + step];
-    const Unit third = from[group + 2 * step];
-    const Unit fourth = from[group + 3 * step];
-    groups[group] = first;
-    groups[group + step] = second;
-    groups[group + 2 * step] = third;
-    groups[group + 3 * step] = fourth;
-  }
-  for (; group < count; group += step) groups[group] = from[group];
+/// The two don't overlap, so a thread can have several loads under way before its first store.
+__device__ void copy_groups(const Unit* __restrict__ from, unsigned count, Unit* __restrict__ groups) {
+#pragma unroll 4
+  for (unsigned group = thread_index(); group < count; group += block_threads) groups[group] = from[group];
 }
 
 }  // namespace

@@ -124,6 +124,7 @@ void check_unpacking_uneven_lanes(Rig& rig) {
   for (unsigned length = 1; length <= 12; ++length) code[20 * length] = length;
   code[255] = 12;
   std::vector<FrameCase> cases;
+  cases.reserve(oracle_methods.size());
   for (const OracleMethod& method : oracle_methods) {
     // Lanes of nothing but the longest codes lie beside lanes of nothing but the shortest.
     cases.push_back(coded_case(method, code, frame_bytes, [&](std::size_t index) {
