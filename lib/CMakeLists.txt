@@ -9,7 +9,8 @@ fst_layer(backends USES ops options PUBLISHES system copy
   FOLDER ${PROJECT_SOURCE_DIR}/backends SOURCES ${PROJECT_SOURCE_DIR}/backends/host)
 fst_layer(devices USES backends)
 fst_layer(io USES options LIBRARIES PkgConfig::liburing)
-fst_layer(checkpoint USES io ops LIBRARIES simdjson::simdjson)
+fst_layer(remote USES io ops LIBRARIES ${FST_PUGIXML_LIBRARY})
+fst_layer(checkpoint USES remote LIBRARIES simdjson::simdjson)
 fst_layer(plan USES checkpoint PUBLISHES copy)
 fst_layer(schedule USES plan)
 fst_layer(pipeline USES schedule backends)
@@ -33,6 +34,8 @@ target_compile_options(fst_ops PRIVATE $<$<CONFIG:Release>:-O3>)
 target_compile_options(fst_bench PRIVATE $<$<CONFIG:Release>:-O1>)
 target_compile_options(fst_selftest PRIVATE -O0)
 target_compile_definitions(fst_api PRIVATE FST_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(fst_remote PRIVATE FST_VERSION="${PROJECT_VERSION}")
+target_include_directories(fst_remote SYSTEM PRIVATE ${libcurl_INCLUDE_DIRS} ${pugixml_INCLUDE_DIRS})
 include(plan/rules/Embed.cmake)
 
 # The whole library, for libfst and for the tests of its insides. A linker takes from an archive only what is

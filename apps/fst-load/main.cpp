@@ -8,6 +8,7 @@ using namespace fst;  // NOLINT(google-build-using-namespace)
 constexpr const char* footer = R"(Examples:
   fst-load model.safetensors --device cuda:0
   fst-load openai-community/gpt2 --list --sha256
+  fst-load s3://bucket/llama --download /models/llama
   fst-load MODEL --tp 8 --device rocm:all --fp8 auto
   fst-load MODEL --tp 8 --stream --save MODEL-tp8
   fst-load MODEL --stream --save MODEL-packed --pack
@@ -46,6 +47,7 @@ Report dry_run_report(const Plan& plan, const Options& options) {
   if (options.min_gbps > 0) skipped.emplace_back("--min-gbps");
   if (!options.write_manifest.empty()) skipped.emplace_back("--write-manifest");
   if (!options.save.empty()) skipped.emplace_back("--save");
+  if (!options.download.empty()) skipped.emplace_back("--download");
   Report report = plan.report();
   if (!skipped.empty())
     report.add({"checks-skipped", Severity::warning, "",
@@ -59,10 +61,14 @@ void run(const Request& request, const app::Invocation& invocation) {
     return app::print(invocation.json ? to_json(info) : to_text(info, app::stdout_has_color()));
   }
   if (invocation.paths.empty()) {
-    throw Error(Failure::usage,
-                "no checkpoint was given: name a file, an index or a model folder. See fst-load --help.");
+    throw Error(
+        Failure::usage,
+        "no checkpoint was given: name a file, an index, a model folder or a URL. See fst-load --help.");
   }
-  const Plan plan(Checkpoint(invocation.paths, request.options), request.options);
+  Options options = request.options;
+  if (request.dry_run) options.download.clear();
+  const Plan plan(Checkpoint(invocation.paths, options, [](const Progress&) { app::check_interrupt(); }),
+                  options);
   if (request.dry_run) {
     print_report(request, invocation.json, dry_run_report(plan, request.options),
                  request.list ? plan.tensors() : std::vector<Tensor>());

@@ -96,7 +96,7 @@ Checkpoint open_checkpoint(const std::vector<nb::bytes>& encoded_paths, const Op
   paths.reserve(encoded_paths.size());
   for (const nb::bytes& path : encoded_paths) paths.push_back(text_of(path));
   const Unlocked unlocked;
-  return Checkpoint(paths, options);
+  return {paths, options, unlocked.watcher(nb::none())};
 }
 
 Plan make_plan(const Checkpoint& checkpoint, const Options& options) {

@@ -1,12 +1,21 @@
 #include <algorithm>
 
 #include "api/state.hpp"
+#include "remote/url.hpp"
+#include "sys/cancel.hpp"
 #include "sys/stopwatch.hpp"
 
 namespace fst {
 
-Checkpoint::Checkpoint(const std::vector<std::string>& paths, const Options& options) {
+Checkpoint::Checkpoint(const std::vector<std::string>& paths, const Options& options)
+    : Checkpoint(paths, options, {}) {}
+
+Checkpoint::Checkpoint(const std::vector<std::string>& paths, const Options& options,
+                       const OnProgress& on_progress) {
   const Stopwatch clock;
+  const CancelScope scope([&, is_remote = std::ranges::any_of(paths, is_url)] {
+    if (on_progress && is_remote) on_progress({"opening"});
+  });
   auto catalog = std::make_shared<const Catalog>(open_catalog(paths, options));
   state_ = std::make_shared<detail::CheckpointState>(std::move(catalog), clock.seconds());
 }

@@ -41,7 +41,7 @@ std::optional<Tensor> TensorStream::next(const OnProgress& on_progress) { return
 Report TensorStream::report() const { return state_->report(); }
 
 Model load(const std::vector<std::string>& paths, const Options& options, const OnProgress& on_progress) {
-  return Plan(Checkpoint(paths, options), options).load(on_progress);
+  return Plan(Checkpoint(paths, options, on_progress), options).load(on_progress);
 }
 
 }  // namespace fst

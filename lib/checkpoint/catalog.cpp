@@ -12,6 +12,8 @@
 #include "checkpoint/name_table.hpp"
 #include "checkpoint/paths.hpp"
 #include "checkpoint/saved_ranks.hpp"
+#include "checkpoint/urls.hpp"
+#include "remote/remote_tree.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
 #include "sys/parallel.hpp"
@@ -23,11 +25,13 @@ namespace {
 /// Cold headers wait for the disk, not for a CPU.
 constexpr unsigned header_threads = 16;
 
-void refuse_missing_files(const FileSet& set) {
+void refuse_missing_files(const FileSet& set, const FileTree& tree) {
+  if (tree.is_remote() && !set.index) return;  // the server's own answer says more
   std::vector<std::string> missing;
   for (std::size_t i = 0; i < set.paths.size(); ++i) {
     const std::string& path = set.paths[i];
-    if (is_missing(path)) missing.push_back(describe_missing(path, set.index ? set.index->files[i] : path));
+    if (tree.is_missing(path))
+      missing.push_back(describe_missing(path, set.index ? set.index->files[i] : path));
   }
   if (missing.empty()) return;
   if (set.index) {
@@ -47,6 +51,7 @@ void refuse_missing_files(const FileSet& set) {
 std::vector<Header> read_headers(const FileSet& set, const Options& options, Catalog& catalog) {
   std::optional<IndexFilter> filter;
   if (set.index) filter.emplace(*set.index, set.index_path);
+  catalog.tree->anticipate(set.paths);
   std::vector<Header> headers(set.paths.size());
   std::vector<std::string> faults(set.paths.size());
   parallel_for(headers.size(), within_descriptors(header_threads),
@@ -61,7 +66,7 @@ std::vector<Header> read_headers(const FileSet& set, const Options& options, Cat
                  }
                });
   std::erase(faults, "");
-  if (!faults.empty()) refuse_missing_files(set);
+  if (!faults.empty()) refuse_missing_files(set, *catalog.tree);
   if (faults.size() == 1) throw Error(Failure::checkpoint, faults[0]);
   if (faults.size() > 1) {
     fail(Failure::checkpoint, "{} of {} files cannot be loaded:{}", faults.size(), headers.size(),
@@ -111,6 +116,26 @@ void refuse_repeated_names(const Catalog& catalog) {
   }
 }
 
+std::vector<FileSet> fill_catalog(const std::vector<std::string>& paths, const Options& options,
+                                  Catalog& catalog) {
+  catalog.source = &catalog.tree->source();
+  std::vector<FileSet> sets = discover_files(paths, options, catalog);
+  for (FileSet& set : sets) {
+    std::optional<SavedRanks> ranks;
+    if (set.saved_ranks) {
+      if (sets.size() > 1)
+        fail(Failure::usage, "saved ranks cannot be loaded with other files. Give their folder alone.");
+      set.paths = ranks.emplace(set.paths, options, *catalog.source).paths();
+    }
+    std::vector<Header> headers = read_headers(set, options, catalog);
+    if (ranks) ranks->check(headers, catalog);
+    add_to_catalog(headers, set.prefix, catalog);
+  }
+  const bool known_unique = catalog.files.size() == 1 || (sets.size() == 1 && sets[0].index);
+  if (!known_unique) refuse_repeated_names(catalog);
+  return sets;
+}
+
 }  // namespace
 
 std::unique_ptr<FileHandle> Catalog::open_data(std::uint32_t file) const {
@@ -120,22 +145,19 @@ std::unique_ptr<FileHandle> Catalog::open_data(std::uint32_t file) const {
 }
 
 Catalog open_catalog(const std::vector<std::string>& paths, const Options& options) {
+  std::vector<std::string> roots = paths;
+  const std::shared_ptr<RemoteTree> remote = open_urls(roots, options);
   Catalog catalog;
-  std::vector<FileSet> sets = discover_files(paths, options, catalog);
-  for (FileSet& set : sets) {
-    std::optional<SavedRanks> ranks;
-    if (set.saved_ranks) {
-      if (sets.size() > 1)
-        fail(Failure::usage, "saved ranks cannot be loaded with other files. Give their folder alone.");
-      set.paths = ranks.emplace(set.paths, options).paths();
-    }
-    std::vector<Header> headers = read_headers(set, options, catalog);
-    if (ranks) ranks->check(headers, catalog);
-    add_to_catalog(headers, set.prefix, catalog);
-  }
-  const bool known_unique = catalog.files.size() == 1 || (sets.size() == 1 && sets[0].index);
-  if (!known_unique) refuse_repeated_names(catalog);
+  if (remote) catalog.tree = remote;
+  const std::vector<FileSet> sets = fill_catalog(roots, options, catalog);
+  if (remote) finish_opening(*remote, sets, options, catalog);
   return catalog;
+}
+
+Catalog open_folder_again(const Catalog& catalog, const Options& options) {
+  Catalog other{.tree = catalog.tree};
+  fill_catalog({catalog.folder}, options, other);
+  return other;
 }
 
 std::vector<const MetadataEntry*> merged_metadata(const Catalog& catalog) {

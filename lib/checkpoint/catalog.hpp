@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "checkpoint/packed.hpp"
+#include "checkpoint/paths.hpp"
 #include "checkpoint/save_metadata.hpp"
 #include "fst/options.hpp"
 #include "io/source.hpp"
@@ -17,6 +18,8 @@
 #include "sys/json.hpp"
 
 namespace fst {
+
+class Download;
 
 struct SourceTensor {
   std::string name;
@@ -38,7 +41,9 @@ struct MetadataEntry {
 struct Catalog {
   std::string label;   ///< what the report calls the checkpoint
   std::string folder;  ///< where its config and tokenizer files would be
-  const Source* source = &local_source();
+  std::shared_ptr<const FileTree> tree = local_tree();
+  const Source* source = &local_source();  ///< the tree's
+  std::shared_ptr<Download> download;      ///< if a URL's files are being kept
   std::vector<SourceFile> files;
   std::map<std::uint32_t, std::shared_ptr<const FrameTable>> packed;  ///< by file, for those that are
   std::vector<std::optional<std::vector<MetadataEntry>>> metadata;    ///< by file, as written
@@ -59,9 +64,12 @@ struct Catalog {
   [[nodiscard]] std::unique_ptr<FileHandle> open_data(std::uint32_t file) const;
 };
 
-/// Finds and parses the checkpoint. Of the options it uses variant, allow_trailing_bytes and, for saved
-/// ranks, rank and tp: with a rank, or a launcher's, it opens that rank alone.
+/// Finds and parses the checkpoint. Of the options it uses variant, allow_trailing_bytes, those for URLs
+/// and, for saved ranks, rank and tp: with a rank, or a launcher's, it opens that rank alone.
 Catalog open_catalog(const std::vector<std::string>& paths, const Options& options);
+
+/// Opens the catalog's folder with other options, such as another rank, and with what a URL has pinned.
+Catalog open_folder_again(const Catalog& catalog, const Options& options);
 
 /// Whether the files are already split into ranks, and the options ask for no other number of them.
 inline bool keeps_saved_ranks(const Catalog& catalog, const Options& options) {

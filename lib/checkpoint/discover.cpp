@@ -20,10 +20,10 @@ namespace {
 
 constexpr std::uint64_t config_limit_bytes = 16 * MiB;
 
-Json read_config_file(const std::string& path) {
-  if (is_missing(path))
+Json read_config_file(const FileTree& tree, const std::string& path) {
+  if (tree.is_missing(path))
     fail(Failure::checkpoint, "{} is missing. Download it again.", describe_missing(path, path));
-  return read_json_file(path, config_limit_bytes, Failure::checkpoint);
+  return tree.read_json(path, config_limit_bytes);
 }
 
 bool names_an_index(const std::string& path) { return lower(path).ends_with(".json"); }
@@ -34,15 +34,17 @@ std::optional<FileSet> configured_set(const Folder& folder, Catalog& catalog) {
   const std::string config_path = path_in(folder.path(), "config.json");
   Json config;
   try {
-    config = read_config_file(config_path);
+    config = read_config_file(*catalog.tree, config_path);
   } catch (const Error& error) {
+    if (error.failure() == Failure::system && catalog.tree->is_remote()) throw;
     catalog.diagnostics.warn("config-unreadable", error.what());  // the tensors can be found without it
   }
   const Json* weights = config.find("transformers_weights");
   if (weights == nullptr || !weights->is(Json::Type::string)) return std::nullopt;
   const std::string path = path_in(folder.path(), path_within_folder(weights->text, config_path));
-  if (is_missing(path) && folder.has_variant(ranks_variant)) return std::nullopt;  // the original's config
-  FileSet set = names_an_index(path) ? indexed_set(path) : FileSet{.paths = {path}};
+  if (catalog.tree->is_missing(path) && folder.has_variant(ranks_variant))
+    return std::nullopt;  // the original's config
+  FileSet set = names_an_index(path) ? indexed_set(*catalog.tree, path) : FileSet{.paths = {path}};
   set.hint = " The folder's config.json chooses the weights, with transformers_weights.";
   folder.note_skipped(set, "not chosen by transformers_weights in config.json", catalog);
   return set;
@@ -64,7 +66,7 @@ std::set<std::string> pipeline_models(const Json& model_index) {
 }
 
 std::vector<FileSet> pipeline_sets(const Folder& root, const std::string& variant, Catalog& catalog) {
-  const Json model_index = read_config_file(path_in(root.path(), "model_index.json"));
+  const Json model_index = read_config_file(*catalog.tree, path_in(root.path(), "model_index.json"));
   std::set<std::string> absent = pipeline_models(model_index);
   const bool lists_models = !absent.empty();
   std::vector<FileSet> sets;
@@ -73,8 +75,9 @@ std::vector<FileSet> pipeline_sets(const Folder& root, const std::string& varian
   for (const std::string& name : root.names()) {
     const std::string path = path_in(root.path(), name);
     // A volume's lost+found is closed to ordinary users.
-    if (!is_folder(path) || (!absent.contains(name) && ::access(path.c_str(), R_OK) != 0)) continue;
-    const Folder component(path, variant);
+    const bool is_closed = !catalog.tree->is_remote() && ::access(path.c_str(), R_OK) != 0;
+    if (!catalog.tree->is_folder(path) || (!absent.contains(name) && is_closed)) continue;
+    const Folder component(*catalog.tree, path, variant);
     if (!component.has_weights()) continue;
     if (absent.erase(name) == 0 && lists_models) {
       unlisted.push_back(name);
@@ -113,7 +116,8 @@ std::vector<FileSet> pipeline_sets(const Folder& root, const std::string& varian
 }
 
 std::vector<FileSet> folder_sets(const std::string& path, const std::string& variant, Catalog& catalog) {
-  const Folder folder(path, variant);
+  const Folder folder(*catalog.tree, path, variant);
+  folder.anticipate_reads();
   std::vector<FileSet> sets;
   if (folder.has("model_index.json")) sets = pipeline_sets(folder, variant, catalog);
   if (!sets.empty()) return sets;
@@ -141,9 +145,9 @@ FileSet loose_set(std::vector<std::string> paths) {
   return {.paths = std::move(paths), .saved_ranks = saved_ranks};
 }
 
-bool is_adapter_set(const FileSet& set) {
+bool is_adapter_set(const FileTree& tree, const FileSet& set) {
   const auto weights = classify_name(file_name_of(set.paths[0]));
-  if (weights && weights->variant == ranks_variant) return has_saved_adapter(folder_of(set.paths[0]));
+  if (weights && weights->variant == ranks_variant) return has_saved_adapter(folder_of(set.paths[0]), tree);
   return weights && weights->variant == adapter_variant;
 }
 
@@ -161,14 +165,15 @@ std::vector<FileSet> discover_files(const std::vector<std::string>& paths, const
     if (given.empty())
       fail(Failure::usage, "a checkpoint's path is empty. Check the variable that it came from.");
     if (!seen.insert((std::filesystem::path(given) / "").lexically_normal()).second) continue;
-    const std::string path = find_snapshot(given, catalog.diagnostics).value_or(given);
-    const bool whole_folder = is_folder(path);
+    const std::string path =
+        catalog.tree->is_remote() ? given : find_snapshot(given, catalog.diagnostics).value_or(given);
+    const bool whole_folder = catalog.tree->is_folder(path);
     if (catalog.folder.empty()) catalog.folder = whole_folder ? path : folder_of(path);
     if (whole_folder) {
       std::ranges::move(folder_sets(path, lower(options.variant), catalog), std::back_inserter(sets));
       chose_in_folder = true;
     } else if (names_an_index(path)) {
-      sets.push_back(indexed_set(path));
+      sets.push_back(indexed_set(*catalog.tree, path));
     } else {
       loose.push_back(path);
     }
@@ -179,7 +184,8 @@ std::vector<FileSet> discover_files(const std::vector<std::string>& paths, const
         "option-idle", "--variant chooses within a folder, so it has no effect on files named directly");
   }
   catalog.label = seen.size() == 1 ? paths[0] : fmt::format("{} and {} more", paths[0], seen.size() - 1);
-  catalog.adapter = std::ranges::all_of(sets, is_adapter_set);
+  catalog.adapter =
+      std::ranges::all_of(sets, [&](const FileSet& set) { return is_adapter_set(*catalog.tree, set); });
   return sets;
 }
 
@@ -189,8 +195,8 @@ Json read_model_config(const Catalog& catalog) {
       !catalog.files.empty() && file_name_of(catalog.files[0].path).starts_with("consolidated");
   for (const char* name :
        {consolidated ? "params.json" : "config.json", consolidated ? "config.json" : "params.json"}) {
-    if (const std::string path = path_in(catalog.folder, name); is_present(path))
-      return read_config_file(path);
+    if (const std::string path = path_in(catalog.folder, name); catalog.tree->is_present(path))
+      return read_config_file(*catalog.tree, path);
   }
   return {};
 }

@@ -11,11 +11,15 @@
 #include "checkpoint/listing.hpp"
 #include "checkpoint/paths.hpp"
 #include "checkpoint/second_name.hpp"
+#include "checkpoint/usual_names.hpp"
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
 namespace {
+
+/// More safetensors files than this are likely not one model.
+constexpr std::size_t most_files_anticipated = 256;
 
 /// What a library writes instead of this index and its shards when all the tensors fit into one file.
 std::string single_file_for(std::string index) {
@@ -28,8 +32,8 @@ std::string single_file_for(std::string index) {
 
 /// A tensor of the index that shows that the file is only a part of the model; nothing if it is all of it.
 std::optional<std::string> lacking_tensor(const std::string& file, const FileSet& indexed,
-                                          const Source& source) {
-  const Header header = read_header(file, true, source);
+                                          const FileTree& tree) {
+  const Header header = read_header(file, true, tree.source());
   std::unordered_set<std::string_view> unlisted;
   for (const SourceTensor& tensor : header.tensors) unlisted.insert(tensor.name);
   const std::unordered_set<std::string_view> held = unlisted;
@@ -41,23 +45,24 @@ std::optional<std::string> lacking_tensor(const std::string& file, const FileSet
   // A shard has only listed tensors, and an add-on has none. With both it is the model in another form, as
   // after quantising.
   const bool is_another_form = !unlisted.empty() && unlisted.size() < held.size();
-  return is_another_form && std::ranges::none_of(indexed.paths, is_present) ? std::nullopt : lacking;
+  const auto is_there = [&](const std::string& path) { return tree.is_present(path); };
+  return is_another_form && std::ranges::none_of(indexed.paths, is_there) ? std::nullopt : lacking;
 }
 
 }  // namespace
 
-FileSet indexed_set(const std::string& index_path) {
-  if (is_missing(index_path)) {
+FileSet indexed_set(const FileTree& tree, const std::string& index_path) {
+  if (!tree.is_remote() && is_missing(index_path)) {
     fail(Failure::checkpoint, "{} is missing. Download it again.", describe_missing(index_path, index_path));
   }
-  FileSet set{.index = read_index(index_path), .index_path = index_path};
+  FileSet set{.index = read_index(tree, index_path), .index_path = index_path};
   const std::string folder = folder_of(index_path);
   for (const std::string& file : set.index->files) set.paths.push_back(path_in(folder, file));
   return set;
 }
 
-Folder::Folder(std::string path, std::string_view wanted_variant)
-    : path_(std::move(path)), names_(list_folder(path_)) {
+Folder::Folder(const FileTree& tree, std::string path, std::string_view wanted_variant)
+    : tree_(tree), path_(std::move(path)), names_(names_in_folder(tree, path_, wanted_variant)) {
   for (const std::string& name : names_) {
     if (auto weights = classify_name(name, wanted_variant)) weights_.push_back(std::move(*weights));
   }
@@ -99,9 +104,9 @@ std::string Folder::likely_variant() const {
   // vLLM copies the original's index beside the ranks that it saves.
   if (has_variant(ranks_variant) && names_of(default_variant, false).empty()) {
     // A copied folder has two files for a save's two names. The one that other programs read matters more.
-    if (has(adapter_file) && (has_saved_adapter(path_) || is_second_name(path_, adapter_file)))
+    if (has(adapter_file) && (has_saved_adapter(path_, tree_) || is_second_name(path_, adapter_file, tree_)))
       return std::string(adapter_variant);
-    if (has(mistral_file) && is_second_name(path_, mistral_file)) return "consolidated";
+    if (has(mistral_file) && is_second_name(path_, mistral_file, tree_)) return "consolidated";
     return std::string(ranks_variant);
   }
   if (has_variant(default_variant)) return std::string(default_variant);
@@ -152,7 +157,8 @@ std::optional<FileSet> Folder::set_despite_index(const std::string& variant, Fil
   const auto is_ordinary = [&](const std::string& file) { return !rank_part_in(file) && has(file); };
   const bool is_of_ranks = has_variant(ranks_variant) && std::ranges::none_of(listed, is_ordinary) &&
                            (rank_part_in(listed[0]) || indexed.index->entries[0].name.empty());
-  if (!is_of_ranks && std::ranges::none_of(indexed.paths, is_missing)) {
+  const auto is_gone = [&](const std::string& path) { return tree_.is_missing(path); };
+  if (!is_of_ranks && std::ranges::none_of(indexed.paths, is_gone)) {
     if (std::ranges::binary_search(listed, name)) return std::nullopt;
     catalog.diagnostics.warn(
         "index-or-file",
@@ -161,8 +167,7 @@ std::optional<FileSet> Folder::set_despite_index(const std::string& variant, Fil
                     index, quote(name)));
     return std::nullopt;
   }
-  if (const auto lacking =
-          is_of_ranks ? std::nullopt : lacking_tensor(single.paths[0], indexed, *catalog.source)) {
+  if (const auto lacking = is_of_ranks ? std::nullopt : lacking_tensor(single.paths[0], indexed, tree_)) {
     indexed.hint =
         fmt::format(" {} can't stand in, since it lacks tensor {}. Name that file to load it alone.",
                     quote(name), quote(*lacking));
@@ -192,7 +197,7 @@ FileSet Folder::set_of(const std::string& variant, Catalog& catalog) const {
     for (const std::string& name : files) set.paths.push_back(path_in(path_, name));
     return set;
   }
-  FileSet set = indexed_set(path_in(path_, indexes[0]));
+  FileSet set = indexed_set(tree_, path_in(path_, indexes[0]));
   if (std::optional<FileSet> single = set_despite_index(variant, set, catalog)) return std::move(*single);
   note_skipped(set, "not in the index", catalog, variant);
   const auto is_indexed = [&](const std::string& name) {
@@ -204,6 +209,16 @@ FileSet Folder::set_of(const std::string& variant, Catalog& catalog) const {
                     list_names(files));
   }
   return set;
+}
+
+void Folder::anticipate_reads() const {
+  std::vector<std::string> paths{path_in(path_, "config.json")};
+  // A process may want only its own of the saved ranks.
+  const bool wants_all = variants().size() == 1 && !has_variant(ranks_variant) && !has("model_index.json");
+  for (const WeightsName& weights : weights_) {
+    if (weights.is_index || wants_all) paths.push_back(path_in(path_, weights.name));
+  }
+  if (paths.size() <= most_files_anticipated) tree_.anticipate(paths);
 }
 
 FileSet Folder::choose(std::string variant, Catalog& catalog) const {
@@ -261,6 +276,17 @@ void Folder::note_skipped(const FileSet& set, std::string_view why, Catalog& cat
 }
 
 void Folder::fail_without_weights() const {
+  if (!tree_.list(path_)) {
+    try {
+      static_cast<void>(tree_.source().open(path_in(path_, model_file)));
+    } catch (const Error& refusal) {
+      fail(
+          refusal.failure(),
+          "{} can't be listed, and has no weights under the usual names. Give the URL of its index or of its "
+          "files, if they have others. The first try was {}",
+          printable(path_), refusal.what());
+    }
+  }
   std::vector<std::string> other_formats;
   std::vector<std::string> subfolders;
   for (const std::string& name : names_) {
@@ -268,7 +294,7 @@ void Folder::fail_without_weights() const {
          {".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack"}) {
       if (name.ends_with(suffix)) other_formats.push_back(name);
     }
-    if (is_folder(path_in(path_, name))) subfolders.push_back(name);
+    if (tree_.is_folder(path_in(path_, name))) subfolders.push_back(name);
   }
   std::string remedy = "Check the path, or download the model's weights.";
   if (const auto unfinished = unfinished_downloads(); !unfinished.empty()) {

@@ -4,6 +4,8 @@
 #include <filesystem>
 
 #include "checkpoint/paths.hpp"
+#include "remote/hub_address.hpp"
+#include "remote/hub_settings.hpp"
 #include "sys/fail.hpp"
 #include "sys/file.hpp"
 #include "sys/numbers.hpp"
@@ -13,26 +15,6 @@ namespace fst {
 namespace {
 
 constexpr std::uint64_t hub_record_limit_bytes = 4 * KiB;
-
-std::string hub_cache_root() {
-  const std::string home = environment("HOME").value_or("~");
-  const std::string user_cache = environment("XDG_CACHE_HOME").value_or(path_in(home, ".cache"));
-  const std::string hf_home = environment("HF_HOME").value_or(path_in(user_cache, "huggingface"));
-  const std::string root =
-      environment("HF_HUB_CACHE")
-          .value_or(environment("HUGGINGFACE_HUB_CACHE").value_or(path_in(hf_home, "hub")));
-  return root.starts_with("~/") ? path_in(home, root.substr(2)) : root;
-}
-
-/// Whether the text is up to `most` plain words with slashes between them.
-bool is_hub_name(std::string_view text, std::size_t most) {
-  const std::vector<std::string_view> words = split(text, '/');
-  return words.size() <= most && std::ranges::all_of(words, [](std::string_view word) {
-           return !word.empty() && word[0] != '.' &&
-                  lower(word).find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-_.") ==
-                      std::string::npos;
-         });
-}
 
 /// The hub ignores letter case in a model's name, and the cache keeps the spelling that was downloaded.
 std::optional<std::string> find_repository(const std::string& root, std::string_view id) {
@@ -82,6 +64,12 @@ std::optional<std::string> as_sha256(std::string_view text) {
 
 }  // namespace
 
+std::optional<std::string> find_cached_model(const std::string& id, const std::string& revision,
+                                             Diagnostics& diagnostics) {
+  const std::optional<std::string> repository = find_repository(hub_cache_root(), id);
+  return repository ? std::optional(choose_snapshot(*repository, revision, diagnostics)) : std::nullopt;
+}
+
 std::optional<std::string> find_snapshot(const std::string& path, Diagnostics& diagnostics) {
   if (is_present(path)) {
     const bool is_repository =
@@ -94,14 +82,12 @@ std::optional<std::string> find_snapshot(const std::string& path, Diagnostics& d
   if (!is_hub_name(id, 2) || (at != std::string::npos && !is_hub_name(revision, SIZE_MAX)))
     return std::nullopt;
 
-  const std::string root = hub_cache_root();
-  if (const auto repository = find_repository(root, id))
-    return choose_snapshot(*repository, revision, diagnostics);
+  if (auto snapshot = find_cached_model(id, revision, diagnostics)) return snapshot;
   if (id.ends_with(".safetensors") || id.ends_with(".json")) return std::nullopt;
   fail(Failure::checkpoint,
        "{}: no such file or folder, and no such model in the Hugging Face cache at {}. Check the path, or "
-       "run `hf download {}`.",
-       printable(path), printable(root), id);
+       "run `hf download {}`. hf://{} loads it from the hub.",
+       printable(path), printable(hub_cache_root()), id, printable(path));
 }
 
 std::optional<std::string> recorded_sha256(const std::string& path) {

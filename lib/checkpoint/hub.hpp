@@ -14,6 +14,11 @@ namespace fst {
 /// revision.
 std::optional<std::string> find_snapshot(const std::string& path, Diagnostics& diagnostics);
 
+/// The snapshot folder of org/name; nothing if the cache lacks the model. Throws Error (checkpoint) if it
+/// lacks the revision, which is empty for main.
+std::optional<std::string> find_cached_model(const std::string& id, const std::string& revision,
+                                             Diagnostics& diagnostics);
+
 /// The SHA-256, in hex, that the cache or a download's metadata records for a file.
 std::optional<std::string> recorded_sha256(const std::string& path);
 

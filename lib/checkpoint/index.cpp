@@ -92,8 +92,8 @@ Index parse_index(const std::string& text, const std::string& path) {
   return index;
 }
 
-Index read_index(const std::string& path) {
-  return parse_index(read_text_file(path, index_limit_bytes, Failure::checkpoint), path);
+Index read_index(const FileTree& tree, const std::string& path) {
+  return parse_index(tree.read_text(path, index_limit_bytes), path);
 }
 
 }  // namespace fst

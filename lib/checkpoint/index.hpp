@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "io/file_tree.hpp"
 #include "sys/numbers.hpp"
 
 namespace fst {
@@ -28,7 +29,7 @@ struct Index {
 
 /// Throws Error (checkpoint), naming `path`.
 Index parse_index(const std::string& text, const std::string& path);
-Index read_index(const std::string& path);
+Index read_index(const FileTree& tree, const std::string& path);
 
 /// The normal form of a file name that `origin` gives. Throws Error (checkpoint) if it leads out of the
 /// folder or to something hidden.

@@ -3,12 +3,45 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "checkpoint/hub.hpp"
 #include "sys/fail.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+class LocalTree final : public FileTree {
+ public:
+  [[nodiscard]] const Source& source() const override { return local_source(); }
+  [[nodiscard]] bool is_remote() const override { return false; }
+  [[nodiscard]] bool is_folder(const std::string& path) const override { return fst::is_folder(path); }
+  [[nodiscard]] bool is_present(const std::string& path) const override { return fst::is_present(path); }
+  [[nodiscard]] bool is_missing(const std::string& path) const override { return fst::is_missing(path); }
+
+  [[nodiscard]] std::optional<std::uint64_t> size_of(const std::string& path) const override {
+    std::error_code error;
+    const std::uint64_t size = fs::file_size(path, error);
+    return error ? std::nullopt : std::optional(size);
+  }
+
+  [[nodiscard]] std::optional<std::vector<std::string>> list(const std::string& folder) const override {
+    return list_folder(folder);
+  }
+
+  [[nodiscard]] std::optional<std::string> recorded_sha256(const std::string& path) const override {
+    return fst::recorded_sha256(path);
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<const FileTree> local_tree() {
+  static const auto* tree = new LocalTree;  // never destroyed, since a thread may still load at exit
+  return {std::shared_ptr<void>(), tree};
+}
 
 std::string path_in(const std::string& folder, std::string_view name) {
   if (folder == ".") return std::string(name);

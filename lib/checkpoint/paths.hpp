@@ -1,16 +1,22 @@
 // Paths as strings, with links left unresolved: in the hub's cache, a file's siblings are beside the link.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "io/file_tree.hpp"
 
 namespace fst {
 
 std::string path_in(const std::string& folder, std::string_view name);
 std::string folder_of(const std::string& path);  ///< "." for a bare name
 std::string file_name_of(const std::string& path);
+
+/// This machine's files. The functions below ask about those alone.
+std::shared_ptr<const FileTree> local_tree();
 
 bool is_folder(const std::string& path);
 

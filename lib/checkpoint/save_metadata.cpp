@@ -76,10 +76,11 @@ std::vector<MetadataEntry> entries_of(const SaveMetadata& saved) {
 
 std::string stored_crc_key(std::string_view tensor) { return std::string("fst.crc32.").append(tensor); }
 
-std::optional<std::optional<SaveMetadata>> peek_save_metadata(const std::string& path) {
+std::optional<std::optional<SaveMetadata>> peek_save_metadata(const std::string& path, const Source& source) {
   try {
-    return save_metadata_of(read_header(path, true));
-  } catch (const Error&) {
+    return save_metadata_of(read_header(path, true, source));
+  } catch (const Error& error) {
+    if (error.failure() == Failure::system && &source != &local_source()) throw;  // a server has failed
     return std::nullopt;
   }
 }

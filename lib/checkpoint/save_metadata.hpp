@@ -8,6 +8,7 @@
 
 #include "checkpoint/file_name.hpp"
 #include "checkpoint/origin.hpp"
+#include "io/source.hpp"
 
 namespace fst {
 
@@ -41,7 +42,8 @@ std::string stored_crc_key(std::string_view tensor);
 
 /// What --save recorded in a file. The inner value is absent if --save didn't write the file. The outer one
 /// is absent if the file is damaged, which is for its loader to report.
-std::optional<std::optional<SaveMetadata>> peek_save_metadata(const std::string& path);
+std::optional<std::optional<SaveMetadata>> peek_save_metadata(const std::string& path,
+                                                              const Source& source = local_source());
 
 /// If --save wrote the file, fills in its `save_metadata` and its tensors' stored checksums and origins.
 /// Throws Error (checkpoint) if the metadata is damaged or too new.

@@ -31,30 +31,32 @@ bool same_save(const std::optional<SaveMetadata>& one, const std::optional<SaveM
 }
 
 /// Damage is for the file's own loader to report.
-std::optional<Header> peek_header(const std::string& path) {
+std::optional<Header> peek_header(const std::string& path, const Source& source) {
   try {
-    Header header = read_header(path, true);
+    Header header = read_header(path, true, source);
     parse_save_metadata(header);
     return header;
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    if (error.failure() == Failure::system && &source != &local_source()) throw;  // a server has failed
     return std::nullopt;
   }
 }
 
 /// That of the first file that isn't damaged.
-std::optional<SaveMetadata> peek_any_metadata(const std::vector<std::string>& paths) {
+std::optional<SaveMetadata> peek_any_metadata(const std::vector<std::string>& paths, const Source& source) {
   for (const std::string& path : paths) {
-    if (const auto saved = peek_save_metadata(path)) return *saved;
+    if (const auto saved = peek_save_metadata(path, source)) return *saved;
   }
   return std::nullopt;
 }
 
 /// The one saved rank to open: that which was asked for or, where a launcher started a process for each rank,
 /// this process's.
-std::optional<unsigned> own_rank(const std::vector<std::string>& paths, const Options& options) {
+std::optional<unsigned> own_rank(const std::vector<std::string>& paths, const Options& options,
+                                 const Source& source) {
   const std::optional<Launcher> launcher = find_launcher();
   if (!launcher && (!options.rank || options.tp == 0)) return options.rank;
-  const std::optional<SaveMetadata> saved = peek_any_metadata(paths);
+  const std::optional<SaveMetadata> saved = peek_any_metadata(paths, source);
   // Every rank that is asked for is then cut from all the files.
   if (saved && (saved->is_unsplit() || (options.tp != 0 && options.tp != saved->tp))) return std::nullopt;
   if (options.rank) return options.rank;
@@ -144,8 +146,8 @@ std::string RankNames::file_of(RankPart place) const {
   return file_name_of(StagePart{stage_of(place.rank), {place.rank % ranks_a_stage_, place.part}}, packed_);
 }
 
-SavedRanks::SavedRanks(std::vector<std::string> paths, const Options& options)
-    : names_(paths), given_tp_(options.tp), rank_(own_rank(paths, options)) {
+SavedRanks::SavedRanks(std::vector<std::string> paths, const Options& options, const Source& source)
+    : names_(paths), given_tp_(options.tp), rank_(own_rank(paths, options, source)) {
   std::multimap<RankPart, std::string> by_place;
   for (std::string& path : paths) {
     const RankPart place = names_.place_of(path);
@@ -217,7 +219,8 @@ void SavedRanks::check(std::vector<Header>& headers, Catalog& catalog) const {
   // With a process a rank, nobody reads every file. If each compares its own with the first of the others,
   // one of them notices any mixture.
   const bool looks_further = !unwanted_file_.empty() && (previous || headers.empty());
-  if (const std::optional<Header> other = looks_further ? peek_header(unwanted_file_) : std::nullopt) {
+  if (const std::optional<Header> other =
+          looks_further ? peek_header(unwanted_file_, *catalog.source) : std::nullopt) {
     if (!headers.empty() && !same_save(previous, other->save_metadata))
       refuse_mixture(unwanted_file_, wanted_[0]);
     copies.add(*other);

@@ -47,7 +47,7 @@ class CopyCheck {
 /// may be packed instead.
 class SavedRanks {
  public:
-  SavedRanks(std::vector<std::string> paths, const Options& options);
+  SavedRanks(std::vector<std::string> paths, const Options& options, const Source& source);
 
   /// The files of this process's rank, or of every rank; by rank, then part.
   [[nodiscard]] const std::vector<std::string>& paths() const { return wanted_; }

@@ -47,6 +47,7 @@ install(CODE "
   include([[${CMAKE_CURRENT_LIST_DIR}/Bundle.cmake]])
   fst_bundle([[${commands}]] [=[^(${system_libraries})[-.]]=])
   fst_install_licence([[${CLI11_DIR}/CLI11Config.cmake]])
+  fst_install_licence(pugixml.pc)
   fst_install_licence(RapidJSON.pc)"
   COMPONENT bundled EXCLUDE_FROM_ALL)
 
@@ -57,6 +58,7 @@ converted on the way, and proves by checksums that every tensor arrived.")
 set(CPACK_PACKAGE_FILE_NAME fst-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
 set(CPACK_PROJECT_CONFIG_FILE ${CMAKE_CURRENT_LIST_DIR}/Package.cmake)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "ca-certificates, libcurl4 | libcurl4t64")
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_STRIP_FILES ON)
 set(CPACK_VERBATIM_VARIABLES ON)

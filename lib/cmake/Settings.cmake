@@ -47,3 +47,8 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(RapidJSON REQUIRED IMPORTED_TARGET RapidJSON)
 pkg_check_modules(liburing REQUIRED IMPORTED_TARGET liburing)
 pkg_check_modules(libisal REQUIRED IMPORTED_TARGET libisal)
+# Only URLs need these two, so neither should slow the start: libcurl is loaded on demand, and pugixml is
+# linked statically where the system has an archive.
+pkg_check_modules(libcurl REQUIRED libcurl>=7.87)
+pkg_check_modules(pugixml REQUIRED pugixml)
+find_library(FST_PUGIXML_LIBRARY NAMES libpugixml.a pugixml HINTS ${pugixml_LIBRARY_DIRS} REQUIRED)

@@ -39,6 +39,8 @@ class SharedFetcher final : public Fetcher {
     return traits;
   }
 
+  void expect(std::span<const FileRange> ranges) override { fetcher_->expect(ranges); }
+
   std::unique_ptr<Reader> make_reader(const ReaderUse& use) override {
     std::call_once(reading_started_, [&] { reading_.emplace(); });
     return std::make_unique<SharedReader>(*this, fetcher_->make_reader(use));

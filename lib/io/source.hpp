@@ -136,15 +136,21 @@ struct ReaderUse {
 
 struct FetchTotals {
   std::uint64_t bytes = 0;
-  std::uint64_t direct_bytes = 0;  ///< the part that bypassed the page cache
-  std::uint64_t mapped_bytes = 0;  ///< the part that was taken from a mapping
-  std::uint64_t device_bytes = 0;  ///< the part that went straight to a device
-  std::uint64_t shared_bytes = 0;  ///< the part that went through a cache shared with other processes
-  std::uint64_t lent_bytes = 0;    ///< the part of `mapped_bytes` that no CPU touched
+  std::uint64_t direct_bytes = 0;   ///< the part that bypassed the page cache
+  std::uint64_t mapped_bytes = 0;   ///< the part that was taken from a mapping
+  std::uint64_t device_bytes = 0;   ///< the part that went straight to a device
+  std::uint64_t shared_bytes = 0;   ///< the part that went through a cache shared with other processes
+  std::uint64_t lent_bytes = 0;     ///< the part of `mapped_bytes` that no CPU touched
+  std::uint64_t fetched_bytes = 0;  ///< that came over a network; not a part of `bytes`
 };
 
 /// Makes whole pages of a mapped file fit for a device to read, while the result lives. Null if it can't.
 using PinPages = std::function<std::shared_ptr<void>(std::span<const std::byte>)>;
+
+struct FileRange {
+  std::uint32_t file = 0;
+  Range range;
+};
 
 /// The bulk reading of one load, which may have many runs. Safe to share between threads.
 class Fetcher {
@@ -153,6 +159,9 @@ class Fetcher {
 
   /// Looks anew at each call, since the page cache changes.
   virtual FetchTraits probe() = 0;
+
+  /// Says what the run that follows will read.
+  virtual void expect(std::span<const FileRange> /*ranges*/) {}
 
   virtual std::unique_ptr<Reader> make_reader(const ReaderUse& use) = 0;
 
@@ -191,6 +200,8 @@ struct FetchRequest {
   Log log;
   unsigned threads = 0;  ///< these two are 0 where the tuner may choose
   unsigned depth = 0;
+  unsigned ranks_nearby = 1;  ///< processes on this machine that should want the same files, with this one
+  bool keeps_sums = false;    ///< for FileTree::take_received_sums
 };
 
 class Source {

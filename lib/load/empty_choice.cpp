@@ -29,7 +29,7 @@ bool chooses_from_another_saved_rank(const Selection& selection, const Catalog& 
   for (unsigned rank = 0; rank < catalog.saved_tp; ++rank) {
     options.rank = rank;
     try {
-      if (chooses_any(selection, open_catalog({catalog.folder}, options))) return true;
+      if (chooses_any(selection, open_folder_again(catalog, options))) return true;
     } catch (const Error& error) {
       if (error.failure() == Failure::system) throw;
     }

@@ -30,6 +30,15 @@ void attach_checksums(const Audit& audit, std::span<Tensor> tensors) {
   }
 }
 
+std::vector<FileRange> ranges_to_read(const Schedule& schedule) {
+  std::vector<FileRange> ranges;
+  ranges.reserve(schedule.stretches.size());
+  for (const Window& window : schedule.windows) {
+    for (const Range stretch : schedule.stretches_of(window)) ranges.push_back({window.file, stretch});
+  }
+  return ranges;
+}
+
 }  // namespace
 
 std::vector<Tensor> describe_tensors(const std::shared_ptr<const LoadSetup>& setup, const Layout& layout,
@@ -95,6 +104,7 @@ std::vector<Tensor> Loader::run(const Layout& layout, const Schedule* planned, D
   const Schedule& schedule = fresh ? *fresh : *planned;
 
   catalog.source->settle(catalog.files);
+  fetcher_->expect(ranges_to_read(schedule));
   std::vector<Tensor> tensors;
   const double seconds_before = report_.load_seconds + clock.seconds();
   const RunResult result =
@@ -130,6 +140,7 @@ Report Loader::report() const {
   report.bytes_read_mapped = totals.mapped_bytes;
   report.bytes_read_shared = totals.shared_bytes;
   report.bytes_read_in_place = totals.lent_bytes;
+  report.bytes_fetched = totals.fetched_bytes;
   report.bytes_sent += totals.device_bytes;
   add_all(report, fetcher_->diagnostics());
   checks_.add_to(report);

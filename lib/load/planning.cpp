@@ -44,7 +44,8 @@ Json config_for(const Catalog& catalog, const Options& options) {
   if (layout_needs_config(catalog, options)) return read_model_config(catalog);
   try {
     return options.dtype ? read_model_config(catalog) : Json{};
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    if (error.failure() == Failure::system) throw;
     return {};
   }
 }

@@ -21,6 +21,7 @@ Options checked(Options options) {
   set_again("chunk-size", options.chunk_size);
   set_again("queue-depth", options.queue_depth);
   set_again("tp", options.tp);
+  if (options.io == Io::http) options.io = Io::automatic;  // as a report gave it
   if (options.dtype) options.set("dtype", name_of(*options.dtype));
   if (options.quantize) options.set("quantize", name_of(*options.quantize));
   if (options.verify == Verify::off && (!options.check.empty() || !options.write_manifest.empty())) {
@@ -55,6 +56,12 @@ std::optional<Company> expected_company(const LoadSetup& setup, const std::optio
   if (setup.catalog->saved_tp > 1 && keeps_saved_ranks(*setup.catalog, options) && options.share != Share::on)
     return Company::unlikely;
   return has_neighbours ? Company::certain : Company::likely;
+}
+
+unsigned expected_ranks_nearby(const LoadSetup& setup, const std::optional<Launcher>& launcher) {
+  if (setup.company != Company::likely && setup.company != Company::certain) return 1;
+  if (launcher && launcher->local_size > 1) return launcher->local_size;
+  return std::max(setup.options.tp, 2U);
 }
 
 /// Settles which ranks this process loads, and on which devices.
@@ -131,6 +138,14 @@ LoadSetup set_up_load(std::shared_ptr<const Catalog> catalog, const Options& opt
   const auto launcher = find_launcher();
   place_ranks(setup, launcher);
   setup.company = expected_company(setup, launcher);
+  setup.ranks_nearby = expected_ranks_nearby(setup, launcher);
+  if (!options.download.empty() && !setup.catalog->download) {
+    if (setup.catalog->tree->is_remote())
+      fail(Failure::usage,
+           "download counts when a checkpoint is opened. Give it there, and not only to the load.");
+    setup.diagnostics.note("option-idle",
+                           "--download keeps what comes from a URL, so it has no effect on local files");
+  }
   resolve_fp8(setup);
   setup.log.debug("{} has {} in {}", printable(setup.catalog->label),
                   format_count(setup.catalog->tensors.size(), "tensor"),
@@ -146,7 +161,9 @@ FetchRequest fetch_request(const LoadSetup& setup) {
                        .direct = setup.options.direct,
                        .log = setup.log,
                        .threads = setup.options.threads,
-                       .depth = setup.options.queue_depth};
+                       .depth = setup.options.queue_depth,
+                       .ranks_nearby = setup.ranks_nearby,
+                       .keeps_sums = setup.options.sha256};
   for (const DeviceInfo& device : setup.devices) request.devices.push_back(device.id);
   return request;
 }

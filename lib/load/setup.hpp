@@ -19,6 +19,7 @@ struct LoadSetup {
   Log log;
   std::vector<DeviceInfo> devices;
   std::optional<Company> company;  ///< absent if this load takes no notice of other processes
+  unsigned ranks_nearby = 1;       ///< how many of those to expect, with this one
   Diagnostics diagnostics;
   double runtime_seconds = 0;  ///< that the GPU runtime took to list its devices
 };

@@ -139,7 +139,8 @@ Tuning Tuner::tune(const Layout& layout, const FetchTraits& traits) const {
 std::string Tuner::explain(const Tuning& tuning) const {
   const Options& options = setup_.options;
   const PipelineSettings& settings = tuning.settings;
-  const std::string_view limit = tuning.traits.cold ? "the disk" : "the page cache";
+  const std::string_view limit =
+      tuning.traits.io == Io::http ? "the network" : (tuning.traits.cold ? "the disk" : "the page cache");
   const auto because = [](bool asked, const std::string& otherwise) {
     return asked ? "as asked" : "for " + otherwise;
   };

@@ -4,8 +4,10 @@
 #include "load/claims.hpp"
 #include "load/empty_choice.hpp"
 #include "load/loader.hpp"
+#include "remote/download.hpp"
 #include "save/saver.hpp"
 #include "schedule/geometry.hpp"
+#include "sys/cancel.hpp"
 #include "sys/fork.hpp"
 #include "sys/stopwatch.hpp"
 #include "sys/text.hpp"
@@ -120,6 +122,10 @@ WholeLoad load_whole(const std::shared_ptr<const LoadPlan>& plan, const CallerBu
   const Catalog& catalog = *plan->setup.catalog;
   const Options& options = plan->setup.options;
   const Layout& layout = plan->layout;
+  // Whatever waits for a server outside the pipeline can be cancelled too.
+  const CancelScope scope([&] {
+    if (on_progress && catalog.tree->is_remote()) on_progress({"loading"});
+  });
   // Whatever can be refused is refused before any data is read.
   refuse_empty_choice(*plan);
   const auto manifest =
@@ -139,6 +145,7 @@ WholeLoad load_whole(const std::shared_ptr<const LoadPlan>& plan, const CallerBu
   loaded.clean_up = make_process_bound<std::future<void>>(
       std::async([done = std::move(loader)]() mutable { done.reset(); }));
 
+  if (catalog.download) done.check("downloaded", catalog.download->finish(on_progress));
   if (options.sha256) check_sha256(catalog, done, on_progress);
   if (manifest) compare_with_manifest(*manifest, *plan, loaded.tensors, done, on_progress);
   if (saver && !options.stream) save_resident(*plan, loaded.tensors, *saver, on_progress);

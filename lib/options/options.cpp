@@ -115,6 +115,10 @@ constexpr std::array option_infos = {
                set_number<&O::queue_depth, 1, 256>},
     OptionInfo{"stream", "", "Loading", "Keep nothing resident: check or save a model larger than memory",
                set_flag<&O::stream>},
+    OptionInfo{"download", "DIR", "Loading", "Keep a URL's files in DIR, and use them at the next start",
+               set_text<&O::download>},
+    OptionInfo{"timeout", "SECONDS", "Loading", "Retry a failing server for this long (default: 90)",
+               set_number<&O::timeout, 1, 86400>},
     OptionInfo{"verbose", "", "Loading", "Log what was chosen, and why, on standard error",
                set_flag<&O::verbose>},
     OptionInfo{"include", "GLOB", "Choosing", "Load only these tensors; repeatable", set_text<&O::include>,
@@ -164,7 +168,7 @@ constexpr std::array option_infos = {
 
 }  // namespace
 
-std::string_view name_of(Io value) { return spelling_of(io_choices, value); }
+std::string_view name_of(Io value) { return value == Io::http ? "http" : spelling_of(io_choices, value); }
 std::string_view name_of(Direct value) { return spelling_of(direct_choices, value); }
 std::string_view name_of(Share value) { return spelling_of(share_choices, value); }
 std::string_view name_of(Verify value) { return spelling_of(verify_choices, value); }

@@ -83,6 +83,7 @@ std::string to_json(const Report& report, std::optional<std::span<const Tensor>>
   json.field("bytes_read_mapped", measured(report.bytes_read_mapped));
   json.field("bytes_read_shared", measured(report.bytes_read_shared));
   json.field("bytes_read_in_place", measured(report.bytes_read_in_place));
+  json.field("bytes_fetched", measured(report.bytes_fetched));
   json.field("bytes_sent", measured(report.bytes_sent)).field("bytes_loaded", report.bytes_loaded);
   json.field("read_over_loaded",
              static_cast<double>(report.bytes_read) / static_cast<double>(report.bytes_loaded));

@@ -20,6 +20,13 @@ std::string describe_path(const Report& report) {
   if (report.bytes_read_mapped > 0)
     engine = report.bytes_read_mapped == report.bytes_read ? "mmap" : engine + " and mmap";
   std::string text = fmt::format("{}, {}", engine, format_count(report.threads, "thread"));
+  if (report.io == Io::http) {
+    text = fmt::format("{}, up to {} at once", engine,
+                       format_count(std::uint64_t{report.threads} * report.queue_depth, "request"));
+    if (report.dry_run) return text;
+    return fmt::format("{}, {} fetched{}", text, format_bytes(report.bytes_fetched),
+                       report.bytes_read_shared > 0 ? ", shared among ranks" : "");
+  }
   if (report.io == Io::gds && !report.ranks.empty())
     return fmt::format("{}: {}", text,
                        describe_gds_mode(report.ranks.front().device.kind, report.gds_native));

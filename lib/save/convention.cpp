@@ -17,7 +17,7 @@ namespace fst {
 namespace {
 
 bool source_has(const Catalog& catalog, std::string_view name) {
-  return is_present(path_in(catalog.folder, name));
+  return catalog.tree->is_present(path_in(catalog.folder, name));
 }
 
 std::string first_file_name(const Catalog& catalog) {
@@ -47,7 +47,8 @@ std::string_view entry_of(const Catalog& catalog, Convention::Source source) {
       (catalog.save_metadata && source_has(catalog, diffusers_index))) {
     return diffusers_index;
   }
-  return read_embedding_modules(catalog.folder).root_needs_model_file ? model_file : model_index;
+  return read_embedding_modules(*catalog.tree, catalog.folder).root_needs_model_file ? model_file
+                                                                                     : model_index;
 }
 
 /// A tensor that the options leave out. One that they don't choose may still be needed, as a scale is.
@@ -93,12 +94,13 @@ bool lacks_files(const Catalog& catalog) {
       source_has(catalog, "config.json") && source_of(catalog) == Convention::Source::model;
   try {
     if (source_has(catalog, model_index)) {
-      const Index index = read_index(path_in(catalog.folder, model_index));
+      const Index index = read_index(*catalog.tree, path_in(catalog.folder, model_index));
       if (std::ranges::binary_search(index.files, first)) return count < index.files.size();
       if (first != model_file) return takes_folders_config && lacks_most_of(index.entries, catalog);
     }
     return takes_folders_config && first != model_file && source_has(catalog, model_file) &&
-           lacks_most_of(read_header(path_in(catalog.folder, model_file), true).tensors, catalog);
+           lacks_most_of(read_header(path_in(catalog.folder, model_file), true, *catalog.source).tensors,
+                         catalog);
   } catch (const Error& error) {
     if (error.failure() != Failure::checkpoint) throw;
     return false;  // naming the files is the way round a broken neighbour

@@ -4,17 +4,16 @@
 
 #include "checkpoint/paths.hpp"
 #include "sys/fail.hpp"
-#include "sys/file.hpp"
 #include "sys/json.hpp"
 #include "sys/numbers.hpp"
 
 namespace fst {
 namespace {
 
-Json read_module_list(const std::string& path) {
+Json read_module_list(const FileTree& tree, const std::string& path) {
   try {
     // The file is an array, and parse_json takes only objects.
-    const std::string text = read_text_file(path, MiB, Failure::checkpoint);
+    const std::string text = tree.read_text(path, MiB);
     return parse_json(fmt::format(R"({{"modules": {}}})", text), path, Failure::checkpoint).items.at(0);
   } catch (const Error& error) {
     if (error.failure() != Failure::checkpoint) throw;
@@ -24,9 +23,9 @@ Json read_module_list(const std::string& path) {
 
 }  // namespace
 
-EmbeddingModules read_embedding_modules(const std::string& folder) {
+EmbeddingModules read_embedding_modules(const FileTree& tree, const std::string& folder) {
   EmbeddingModules modules;
-  const Json list = read_module_list(path_in(folder, "modules.json"));
+  const Json list = read_module_list(tree, path_in(folder, "modules.json"));
   for (const Json& module : list.items) {
     const Json* path = module.find("path");
     const Json* type = module.find("type");

@@ -4,6 +4,8 @@
 #include <set>
 #include <string>
 
+#include "io/file_tree.hpp"
+
 namespace fst {
 
 struct EmbeddingModules {
@@ -13,6 +15,6 @@ struct EmbeddingModules {
 };
 
 /// Empty if the folder has no modules.json, or one that sentence-transformers couldn't read either.
-EmbeddingModules read_embedding_modules(const std::string& folder);
+EmbeddingModules read_embedding_modules(const FileTree& tree, const std::string& folder);
 
 }  // namespace fst

@@ -24,12 +24,12 @@ constexpr std::size_t most_left_out_shown = 200;
 template <class Take>
 bool for_each_piece(const ModelFile& file, const Take& take) {
   if (file.text) return take(0, std::as_bytes(std::span(*file.text)));
-  const File source = File::open(file.source, Failure::checkpoint);
-  const std::uint64_t size = source.identity().size;
+  const std::unique_ptr<FileHandle> source = file.tree->source().open(file.source);
+  const std::uint64_t size = source->identity().size;
   std::vector<std::byte> piece;
   for (std::uint64_t offset = 0; offset < size; offset += piece.size()) {
     piece.resize(std::min(size - offset, 4 * MiB));
-    source.read(offset, piece);
+    source->read(offset, piece);
     if (!take(offset, piece)) return false;
   }
   return true;
@@ -99,7 +99,7 @@ void forget_weights_name(ModelFile& config) {
   if (config.bytes() > edited_config_limit) return;
   try {
     const std::string text =
-        config.text ? *config.text : read_text_file(config.source, edited_config_limit, Failure::checkpoint);
+        config.text ? *config.text : config.tree->read_text(config.source, edited_config_limit);
     if (lower(text).find(key) == std::string::npos) return;
     Json json = parse_json(text, config.source, Failure::checkpoint);
     if (std::erase_if(json.items, [&](const Json& member) { return lower(member.key) == key; }) > 0)
@@ -111,7 +111,7 @@ void forget_weights_name(ModelFile& config) {
 
 }  // namespace
 
-std::uint64_t ModelFile::bytes() const { return text ? text->size() : std::filesystem::file_size(source); }
+std::uint64_t ModelFile::bytes() const { return text ? text->size() : tree->size_of(source).value_or(0); }
 
 bool ModelFile::is_at(const std::string& path) const {
   if (std::error_code error; std::filesystem::file_size(path, error) != bytes()) return false;
@@ -129,7 +129,7 @@ void ModelFile::write_to(const File& file) const {
     file.write(offset, piece);
     return true;
   });
-  if (is_optional) copy_permissions(source, file.path());
+  if (is_optional && !tree->is_remote()) copy_permissions(source, file.path());
 }
 
 ModelFiles choose_model_files(const Catalog& catalog, const Layout& layout, const Options& options,
@@ -144,8 +144,9 @@ ModelFiles choose_model_files(const Catalog& catalog, const Layout& layout, cons
     }
     ModelFile& file = files.emplace_back(name, path_in(catalog.folder, name));
     file.is_optional = !is_needed;
+    file.tree = catalog.tree.get();
     if (lower(name) != "config.json") continue;
-    file.text = converted_config(file.source, layout, options);
+    file.text = converted_config(*file.tree, file.source, layout, options);
     forget_weights_name(file);
   }
   add_indexes(layout, convention, set, files);

@@ -19,6 +19,7 @@ struct ModelFile {
   std::string source;               ///< the file that it comes from, if any
   std::optional<std::string> text;  ///< its contents, unless they are the source's
   bool is_optional = false;         ///< no library is known to read it with the model
+  const FileTree* tree = nullptr;   ///< that `source` is in
 
   [[nodiscard]] std::uint64_t bytes() const;
 

@@ -132,11 +132,11 @@ bool is_outdated_by_conversion(std::string_view name, const Layout& layout) {
   return is_requantized(layout) && describes_quantization(name);
 }
 
-std::optional<std::string> converted_config(const std::string& path, const Layout& layout,
-                                            const Options& options) {
+std::optional<std::string> converted_config(const FileTree& tree, const std::string& path,
+                                            const Layout& layout, const Options& options) {
   const ConfigChanges changes(layout, options);
   if (!changes.any()) return std::nullopt;
-  Json config = read_json_file(path, saved_config_limit, Failure::checkpoint);
+  Json config = tree.read_json(path, saved_config_limit);
   if (is_requantized(layout)) {
     edit_configs(config, [](Json& object) {
       erase_member(object, "quantization_config");

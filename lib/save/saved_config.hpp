@@ -17,7 +17,7 @@ bool describes_quantization(std::string_view name);
 bool is_outdated_by_conversion(std::string_view name, const Layout& layout);
 
 /// The new text of the config.json at `path`, or nothing if the layout changes nothing that it tells of.
-std::optional<std::string> converted_config(const std::string& path, const Layout& layout,
-                                            const Options& options);
+std::optional<std::string> converted_config(const FileTree& tree, const std::string& path,
+                                            const Layout& layout, const Options& options);
 
 }  // namespace fst

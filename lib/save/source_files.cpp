@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <fstream>
 #include <set>
 #include <unordered_map>
 #include <utility>
@@ -13,6 +12,7 @@
 #include "checkpoint/header.hpp"
 #include "checkpoint/paths.hpp"
 #include "checkpoint/second_name.hpp"
+#include "checkpoint/usual_names.hpp"
 #include "save/embedding_modules.hpp"
 #include "save/folder_lock.hpp"
 #include "sys/fail.hpp"
@@ -65,7 +65,8 @@ bool matches_any(std::string_view patterns, std::string_view name) {
 }
 
 /// Sorted, with hidden names, and no more than one past `most`.
-std::vector<std::string> names_in(const fs::path& folder, std::size_t most = SIZE_MAX) {
+std::vector<std::string> names_in(const FileTree& tree, const fs::path& folder, std::size_t most = SIZE_MAX) {
+  if (tree.is_remote()) return names_in_folder(tree, folder);
   std::vector<std::string> names;
   for (const auto& entry : fs::directory_iterator(folder)) {
     std::string name = entry.path().filename();
@@ -77,13 +78,14 @@ std::vector<std::string> names_in(const fs::path& folder, std::size_t most = SIZ
 }
 
 /// One of the source describes other tensors than the save's, and may have the name of the save's own.
-bool is_manifest(const fs::path& path) {
-  std::error_code error;
-  if (!fs::is_regular_file(path, error)) return false;
+bool is_manifest(const FileTree& tree, const fs::path& path) {
   constexpr std::string_view start = R"({"format":"fst-manifest")";
-  std::ifstream file(path);
-  std::string found(128, ' ');
-  file.read(found.data(), std::ssize(found));
+  std::string found(std::min<std::uint64_t>(tree.size_of(path).value_or(0), 128), ' ');
+  try {
+    tree.source().open(path)->read(0, std::as_writable_bytes(std::span(found)));
+  } catch (const Error& error) {
+    if (error.failure() != Failure::checkpoint) throw;
+  }
   std::erase_if(found, [](char c) { return c <= ' ' || c > '~'; });
   return lower(found).starts_with(start);
 }
@@ -92,10 +94,11 @@ class SourceSurvey {
  public:
   SourceSurvey(const Catalog& catalog, const Convention& convention, fs::path target)
       : catalog_(catalog),
+        tree_(*catalog.tree),
         convention_(convention),
         root_(catalog.folder),
         target_(std::move(target)),
-        modules_(read_embedding_modules(catalog.folder)) {
+        modules_(read_embedding_modules(tree_, catalog.folder)) {
     for (const SourceFile& file : catalog.files) {
       loaded_files_.emplace(file.identity.device, file.identity.inode);
       loaded_folders_.insert(fs::weakly_canonical(fs::absolute(file.path).parent_path()));
@@ -107,7 +110,7 @@ class SourceSurvey {
   }
 
   SourceFiles run() {
-    const std::vector<std::string> names = names_in(root_);
+    const std::vector<std::string> names = names_in(tree_, root_);
     const auto is_sign = [](const std::string& name) { return matches_any(model_folder_signs, name); };
     takes_all_ = !was_named_by_files(catalog_) && std::ranges::any_of(names, is_sign);
     has_config_ = std::ranges::binary_search(names, "config.json");
@@ -119,7 +122,7 @@ class SourceSurvey {
     });
     for (const std::string& name : names) {
       if (is_accounted_for(root_ / name) || is_replaced(name)) continue;
-      if (is_folder(root_ / name)) {
+      if (tree_.is_folder(root_ / name)) {
         add_top_folder(name);
       } else {
         add_file(name, takes_top_file(name));
@@ -131,6 +134,7 @@ class SourceSurvey {
  private:
   /// The loaded weights and the target are neither copied nor missed.
   [[nodiscard]] bool is_accounted_for(const fs::path& path) const {
+    if (tree_.is_remote()) return std::ranges::count(catalog_.files, path.native(), &SourceFile::path) > 0;
     struct stat status{};
     if (::stat(path.c_str(), &status) != 0) return false;
     std::error_code missing;
@@ -149,8 +153,9 @@ class SourceSurvey {
     // transformers applies an adapter to the model in the same folder, if there is a config.json.
     if (name == "config.json" && is_adapter) return !has_other_model_;
     if (!is_adapter && (name == adapter_file || name == "adapter_config.json")) {
-      const bool has_adapter = is_present(root_ / adapter_file) || is_present(root_ / "adapter_model.bin");
-      if (has_adapter) return takes_all_ && has_config_ && is_present(root_ / adapter_file);
+      const bool has_adapter =
+          tree_.is_present(root_ / adapter_file) || tree_.is_present(root_ / "adapter_model.bin");
+      if (has_adapter) return takes_all_ && has_config_ && tree_.is_present(root_ / adapter_file);
     }
     if (!takes_all_ && !is_read_with_model(name) && !matches_any(licence_files, name)) return false;
     return !is_unwanted(root_ / name, true);
@@ -160,12 +165,11 @@ class SourceSurvey {
     const std::string name = path.filename();
     if (name.starts_with('.') || matches_any(unwanted_files, name)) return true;
     if (beside_loaded && (classify_name(name) || matches_any(usual_weights, name) ||
-                          matches_any(source_checksums, name) || is_manifest(path))) {
+                          matches_any(source_checksums, name) || is_manifest(tree_, path))) {
       return true;
     }
-    std::error_code error;
-    const std::uint64_t bytes = fs::file_size(path, error);
-    return !error && bytes >= parameters_ && matches_any(opaque_weights, name) && !is_read_with_model(name);
+    const std::optional<std::uint64_t> bytes = tree_.size_of(path);
+    return bytes && *bytes >= parameters_ && matches_any(opaque_weights, name) && !is_read_with_model(name);
   }
 
   /// Whether a folder holds another copy of the model. A quantised copy still has its norms and biases, so
@@ -187,10 +191,11 @@ class SourceSurvey {
       for (const SourceTensor& tensor : catalog_.tensors) tensors_.emplace(tensor.name, &tensor);
     }
     try {
-      return std::ranges::count_if(read_header(file, true).tensors, [&](const SourceTensor& tensor) {
-        const auto ours = tensors_.find(tensor.name);
-        return ours != tensors_.end() && ours->second->shape == tensor.shape;
-      });
+      return std::ranges::count_if(read_header(file, true, tree_.source()).tensors,
+                                   [&](const SourceTensor& tensor) {
+                                     const auto ours = tensors_.find(tensor.name);
+                                     return ours != tensors_.end() && ours->second->shape == tensor.shape;
+                                   });
     } catch (const Error& error) {
       if (error.failure() != Failure::checkpoint) throw;
       return 0;  // a damaged file is copied as it is
@@ -201,7 +206,7 @@ class SourceSurvey {
   void add_file(const std::string& name, bool wanted, bool in_module = false) {
     const bool is_needed = in_module || is_read_with_model(name);
     try {
-      if (wanted) File::open(root_ / name, Failure::checkpoint);
+      if (wanted) static_cast<void>(tree_.source().open(root_ / name));
     } catch (const Error& error) {
       if (error.failure() != Failure::checkpoint || is_needed) throw;
       wanted = false;
@@ -239,21 +244,21 @@ class SourceSurvey {
     if (fs::is_symlink(path) && !modules_.folders.contains(folder)) return leave_out();
     const std::string own_name = path.filename();
     if (own_name.starts_with('.') || matches_any(unwanted_folders, own_name) ||
-        (!in_module && ::access(path.c_str(), R_OK | X_OK) != 0)) {
+        (!in_module && !tree_.is_remote() && ::access(path.c_str(), R_OK | X_OK) != 0)) {
       return leave_out();
     }
-    const std::vector<std::string> names = names_in(path, entries_left_);
+    const std::vector<std::string> names = names_in(tree_, path, entries_left_);
     if (names.size() > entries_left_) return false;
     entries_left_ -= names.size();
 
     const bool beside_loaded = convention_.source == Convention::Source::pipeline ||
-                               loaded_folders_.contains(fs::weakly_canonical(path));
+                               loaded_folders_.contains(fs::weakly_canonical(fs::absolute(path)));
     if (!in_module && !beside_loaded && holds_another_copy(path, names)) return leave_out();
     for (const std::string& name : names) {
       // A hub's cache keeps equal files as one, so a module's weights may be the very file that was loaded.
-      if ((!in_module || is_folder(path / name)) && is_accounted_for(path / name)) continue;
+      if ((!in_module || tree_.is_folder(path / name)) && is_accounted_for(path / name)) continue;
       const std::string within = path_in(folder, name);
-      if (!is_folder(path / name)) {
+      if (!tree_.is_folder(path / name)) {
         const bool wanted = in_module ? !name.starts_with('.') : !is_unwanted(path / name, beside_loaded);
         add_file(within, wanted, in_module);
       } else if (!add_folder(within, in_module)) {
@@ -264,6 +269,7 @@ class SourceSurvey {
   }
 
   const Catalog& catalog_;
+  const FileTree& tree_;
   const Convention& convention_;
   fs::path root_;
   fs::path target_;

@@ -8,6 +8,7 @@
 #include "checkpoint/folder.hpp"
 #include "checkpoint/paths.hpp"
 #include "checkpoint/second_name.hpp"
+#include "remote/download.hpp"
 #include "save/embedding_modules.hpp"
 #include "save/file_mark.hpp"
 #include "save/saved_config.hpp"
@@ -64,6 +65,8 @@ TargetFolder::TargetFolder(const Catalog& catalog, const Layout& layout, const O
     inputs_.emplace(std::pair(file.identity.device, file.identity.inode), file.path);
   }
   if (same_file(catalog.folder, path_)) fail_over_input(catalog.folder);
+  if (catalog.download && same_file(catalog.download->folder(), path_))
+    fail_over_input(catalog.download->folder());
   for (const ModelFile& file : model_files) {
     if (const auto inode = inode_of(file.source)) inputs_.emplace(*inode, file.source);
   }
@@ -138,7 +141,7 @@ bool TargetFolder::gives_way(const ModelFile& file) const {
 void TargetFolder::refuse_pipeline(std::span<const std::string> names) const {
   for (const std::string& component : names) {
     if (!is_real_folder(path_ / component) || ::access((path_ / component).c_str(), R_OK) != 0 ||
-        !Folder(path_ / component, "").has_weights()) {
+        !Folder(*local_tree(), path_ / component, "").has_weights()) {
       continue;
     }
     fail(Failure::usage,
@@ -218,7 +221,7 @@ TargetFolder::Changes TargetFolder::changes() const {
       if (is_read_with_model(name) || describes_quantization(name)) changes.leftovers.push_back(name);
     }
   }
-  const std::set<std::string> modules = read_embedding_modules(path_).folders;
+  const std::set<std::string> modules = read_embedding_modules(*local_tree(), path_).folders;
   for (const std::string& name : names) {
     if (is_real_folder(path_ / name)) add_stale_files_in(name, modules.contains(name), obsolete);
   }

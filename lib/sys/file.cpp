@@ -49,6 +49,20 @@ bool is_still_at_its_path(const File& file) {
   return found.descriptor() >= 0 && found.identity().inode == file.identity().inode;
 }
 
+ReadBytes reader_of(const File& file) {
+  return [&file](std::uint64_t offset, std::span<std::byte> into) { file.read(offset, into); };
+}
+
+Range text_range(const ReadBytes& read, std::uint64_t size, const std::string& path, Failure failure) {
+  constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
+  std::string start(std::min<std::uint64_t>(size, byte_order_mark.size()), '\0');
+  read(0, std::as_writable_bytes(std::span(start)));
+  if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) {
+    fail(failure, "{} is saved as UTF-16. Save it as UTF-8.", printable(path));
+  }
+  return {start == byte_order_mark ? start.size() : 0, size};
+}
+
 }  // namespace
 
 File::File(File&& other) noexcept
@@ -137,27 +151,27 @@ void fail_read(const std::string& path, std::uint64_t offset, int error) {
 }
 
 TextFile open_text_file(const std::string& path, Failure failure) {
-  constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
   File file = File::open(path, failure);
-  const std::uint64_t size = file.identity().size;
-  std::string start(std::min<std::uint64_t>(size, byte_order_mark.size()), '\0');
-  file.read(0, std::as_writable_bytes(std::span(start)));
-  if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) {
-    fail(failure, "{} is saved as UTF-16. Save it as UTF-8.", printable(path));
-  }
-  return {std::move(file), {start == byte_order_mark ? start.size() : 0, size}};
+  const Range range = text_range(reader_of(file), file.identity().size, path, failure);
+  return {std::move(file), range};
 }
 
 std::string read_text_file(const std::string& path, std::uint64_t limit_bytes, Failure failure) {
-  const auto [file, range] = open_text_file(path, failure);
-  if (range.end > limit_bytes) {
+  const File file = File::open(path, failure);
+  return read_text_through(reader_of(file), file.identity().size, path, limit_bytes, failure);
+}
+
+std::string read_text_through(const ReadBytes& read, std::uint64_t size, const std::string& path,
+                              std::uint64_t limit_bytes, Failure failure) {
+  const Range range = text_range(read, size, path, failure);
+  if (size > limit_bytes) {
     fail(failure, "{} has {} bytes, over the limit of {} for such a file. Check that it is the right file.",
-         printable(path), range.end, limit_bytes);
+         printable(path), size, limit_bytes);
   }
   std::string text;
   text.reserve(range.size() + 128);  // a JSON parser's padding then needs no copy
   text.resize(range.size());
-  file.read(range.begin, std::as_writable_bytes(std::span(text)));
+  read(range.begin, std::as_writable_bytes(std::span(text)));
   return text;
 }
 

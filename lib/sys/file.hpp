@@ -75,6 +75,12 @@ TextFile open_text_file(const std::string& path, Failure failure);
 /// All the text of open_text_file. A file that is larger than `limit_bytes` throws `failure`.
 std::string read_text_file(const std::string& path, std::uint64_t limit_bytes, Failure failure);
 
+using ReadBytes = std::function<void(std::uint64_t offset, std::span<std::byte> into)>;
+
+/// The same for a file of `size` bytes that is read in another way.
+std::string read_text_through(const ReadBytes& read, std::uint64_t size, const std::string& path,
+                              std::uint64_t limit_bytes, Failure failure);
+
 /// Puts `text` at `path` so that a crash leaves the old file or the new one. A pipe or device is written to.
 void replace_file(const std::string& path, std::string_view text);
 

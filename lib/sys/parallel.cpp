@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "sys/cancel.hpp"
 #include "sys/fail.hpp"
 
 namespace fst {
@@ -41,6 +42,7 @@ void parallel_for(std::size_t count, unsigned threads,
     try {
       while (pool.size() < wanted) {
         pool.emplace_back([&] {
+          const CancelScope scope(stop.get_token());
           guarded(take_tasks);
           const std::lock_guard lock(mutex);
           if (++ended == wanted) all_ended.notify_one();
@@ -50,8 +52,8 @@ void parallel_for(std::size_t count, unsigned threads,
       fail(Failure::system,
            "cannot start a thread: {}. Raise the memory or process limit, or lower --threads.", error.what());
     }
-    while (poll) {
-      poll();
+    while (true) {
+      poll ? poll() : check_cancelled();
       std::unique_lock lock(mutex);
       if (all_ended.wait_for(lock, poll_interval, [&] { return ended == wanted; })) break;
     }

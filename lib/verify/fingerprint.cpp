@@ -101,7 +101,7 @@ std::optional<std::uint32_t> fingerprint_of_first_rank(const Catalog& catalog, c
   if (!keeps_saved_ranks(catalog, options)) return std::nullopt;
   try {
     const Options first{.allow_trailing_bytes = options.allow_trailing_bytes, .rank = 0};
-    return extend_by_values(0, open_catalog({catalog.folder}, first), first);
+    return extend_by_values(0, open_folder_again(catalog, first), first);
   } catch (const Error& error) {
     if (error.failure() == Failure::system) throw;
     return std::nullopt;

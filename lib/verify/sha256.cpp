@@ -8,8 +8,8 @@
 #include <atomic>
 #include <memory>
 
-#include "checkpoint/hub.hpp"
 #include "checkpoint/listing.hpp"
+#include "ops/crc.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
 #include "sys/numbers.hpp"
@@ -30,17 +30,54 @@ void require_openssl(bool succeeded) {
     fail(Failure::system, "OpenSSL cannot compute SHA-256. Check its installation and configuration.");
 }
 
+/// The hash is of a second read, and a server or a network may have damaged only the first. So what the load
+/// received is compared with what is hashed.
+class SecondRead {
+ public:
+  SecondRead(const FileTree& tree, const std::string& path)
+      : path_(path), first_(tree.take_received_sums(path)) {
+    std::ranges::sort(first_, {}, [](const ReceivedSum& sum) { return sum.range.begin; });
+    second_.resize(first_.size());
+  }
+
+  /// Takes the file's pieces in order.
+  void add(std::uint64_t offset, std::span<const std::byte> piece) {
+    while (done_ < first_.size() && first_[done_].range.end <= offset) ++done_;
+    const std::uint64_t end = offset + piece.size();
+    for (std::size_t i = done_; i < first_.size() && first_[i].range.begin < end; ++i) {
+      const Range part{std::max(first_[i].range.begin, offset), std::min(first_[i].range.end, end)};
+      if (part.begin >= part.end) continue;
+      second_[i] = crc_extend(second_[i], piece.subspan(part.begin - offset, part.size()));
+      if (part.end < first_[i].range.end || second_[i] == first_[i].linear) continue;
+      fail(Failure::integrity,
+           "{}: bytes {} to {} differed when they were read again for --sha256, so the server or the network "
+           "damages data. Load again, and check any proxy.",
+           printable(path_), first_[i].range.begin, part.end);
+    }
+  }
+
+ private:
+  const std::string& path_;
+  std::vector<ReceivedSum> first_;
+  std::vector<std::uint32_t> second_;
+  std::size_t done_ = 0;
+};
+
 /// Meaningless if a stop was requested.
-std::string sha256_of(const Source& storage, const SourceFile& source, std::atomic<std::uint64_t>& done_bytes,
-                      const std::stop_token& stop) {
+std::string sha256_of(const Catalog& catalog, const SourceFile& source,
+                      std::atomic<std::uint64_t>& done_bytes, const std::stop_token& stop) {
+  const Source& storage = *catalog.source;
   const std::unique_ptr<FileHandle> file = storage.reopen(source);
+  SecondRead second_read(*catalog.tree, source.path);
   const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context(EVP_MD_CTX_new(), EVP_MD_CTX_free);
   require_openssl(context && EVP_DigestInit_ex(context.get(), EVP_sha256(), nullptr) == 1);
   const std::uint64_t size = source.identity.size;
-  std::vector<std::byte> buffer(std::min(size, MiB));
+  // A large read of a URL is many requests at once.
+  std::vector<std::byte> buffer(std::min(size, catalog.tree->is_remote() ? 32 * MiB : MiB));
   for (std::uint64_t offset = 0; offset < size && !stop.stop_requested(); offset += buffer.size()) {
     const auto piece = std::span(buffer).first(std::min<std::uint64_t>(buffer.size(), size - offset));
     file->read(offset, piece);
+    second_read.add(offset, piece);
     require_openssl(EVP_DigestUpdate(context.get(), piece.data(), piece.size()) == 1);
     done_bytes += piece.size();
   }
@@ -53,8 +90,9 @@ std::string sha256_of(const Source& storage, const SourceFile& source, std::atom
 }  // namespace
 
 bool all_have_sha256(const Catalog& catalog) {
-  return std::ranges::all_of(catalog.files,
-                             [](const SourceFile& file) { return recorded_sha256(file.path).has_value(); });
+  return std::ranges::all_of(catalog.files, [&](const SourceFile& file) {
+    return catalog.tree->recorded_sha256(file.path).has_value();
+  });
 }
 
 void check_sha256(const Catalog& catalog, Diagnostics& diagnostics, const OnProgress& on_progress) {
@@ -62,7 +100,7 @@ void check_sha256(const Catalog& catalog, Diagnostics& diagnostics, const OnProg
   std::vector<std::string> unrecorded;
   std::uint64_t total_bytes = 0;
   for (const SourceFile& file : catalog.files) {
-    if (std::optional<std::string> recorded = recorded_sha256(file.path)) {
+    if (std::optional<std::string> recorded = catalog.tree->recorded_sha256(file.path)) {
       jobs.push_back({.file = &file, .recorded = std::move(*recorded)});
       total_bytes += file.identity.size;
     } else {
@@ -72,9 +110,9 @@ void check_sha256(const Catalog& catalog, Diagnostics& diagnostics, const OnProg
 
   std::atomic<std::uint64_t> done_bytes = 0;
   parallel_for(
-      jobs.size(), within_descriptors(std::min(usable_cpus(), 64U), 2),
+      jobs.size(), catalog.tree->is_remote() ? 4 : within_descriptors(std::min(usable_cpus(), 64U), 2),
       [&](std::size_t i, const std::stop_token& stop) {
-        jobs[i].computed = sha256_of(*catalog.source, *jobs[i].file, done_bytes, stop);
+        jobs[i].computed = sha256_of(catalog, *jobs[i].file, done_bytes, stop);
       },
       [&] {
         if (on_progress) on_progress({"hashing", done_bytes, total_bytes});
@@ -86,15 +124,17 @@ void check_sha256(const Catalog& catalog, Diagnostics& diagnostics, const OnProg
     mismatches.push_back(fmt::format("{} has {}, recorded as {}", printable(file->path), computed, recorded));
   }
   if (!mismatches.empty()) {
-    fail(Failure::integrity,
-         "the SHA-256 of {} differs from the hub's:{}\nFetch again with `hf download --force-download`.",
-         format_count(mismatches.size(), "file"), list_lines(mismatches));
+    fail(Failure::integrity, "the SHA-256 of {} differs from the hub's:{}\n{}",
+         format_count(mismatches.size(), "file"), list_lines(mismatches),
+         catalog.tree->is_remote()
+             ? "Check any mirror or proxy, and remove any copy that --download has kept."
+             : "Fetch again with `hf download --force-download`.");
   }
   if (!unrecorded.empty()) {
     fail(Failure::unavailable,
          "no SHA-256 is recorded for {} of {}, which --sha256 therefore cannot check:{}\nDownload the model "
          "with "
-         "`hf download`, which records the hashes, or use --check with a manifest instead.",
+         "`hf download` or load it by hf://, which give the hashes, or use --check with a manifest instead.",
          unrecorded.size(), format_count(catalog.files.size(), "file"), list_lines(unrecorded));
   }
   diagnostics.check("sha256",

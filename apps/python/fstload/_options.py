@@ -16,7 +16,7 @@ Progress: TypeAlias = "Callable[[str, int, int], object] | None"
 
 # The options that say which files are a checkpoint, and those that say how to read them. Every other one
 # needs a plan.
-OPENING = frozenset({"variant", "allow_trailing_bytes"})
+OPENING = frozenset({"variant", "allow_trailing_bytes", "download", "timeout"})
 READING = frozenset(
     {"io", "direct", "share", "threads", "chunk_size", "queue_depth", "verify", "verbose", "rank"}
 )

@@ -32,8 +32,12 @@ struct TransferState;
 /// The parsed headers of a checkpoint. Cheap to copy; holds no file open.
 class Checkpoint {
  public:
-  /// Each path is a file, an index, a model folder, or org/name in the local Hugging Face cache.
+  /// Each path is a file, an index, a model folder, or org/name in the local Hugging Face cache. All may
+  /// instead be URLs: s3://, hf://, https:// or http://.
   explicit Checkpoint(const std::vector<std::string>& paths, const Options& options = {});
+
+  /// While it waits for a server it reports the stage "opening", with no amounts, and so can be cancelled.
+  Checkpoint(const std::vector<std::string>& paths, const Options& options, const OnProgress& on_progress);
 
   [[nodiscard]] std::vector<std::string> files() const;
 

@@ -11,7 +11,8 @@
 
 namespace fst {
 
-enum class Io : std::uint8_t { automatic, uring, pread, mmap, gds };
+/// `http` is what a report says of a URL, and can't be asked for.
+enum class Io : std::uint8_t { automatic, uring, pread, mmap, gds, http };
 enum class Direct : std::uint8_t { automatic, on, off };
 enum class Share : std::uint8_t { automatic, on, off };
 enum class Verify : std::uint8_t { fast, full, off };
@@ -73,6 +74,9 @@ struct Options {
   std::vector<std::string> keep_dtype;
   bool guess = false;
   bool pack = false;
+  /// These two concern URLs, and count when a Checkpoint is made.
+  std::string download;
+  unsigned timeout = 90;
 
   /// Sets an option from text, as in set("chunk-size", "2MiB") or set("ep", "true"). Underscores may stand
   /// for dashes; repeatable options append. Throws Error (usage) for an unknown name or a bad value.

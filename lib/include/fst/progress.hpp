@@ -7,7 +7,7 @@
 namespace fst {
 
 struct Progress {
-  std::string_view stage;  ///< "loading", "recomputing", "hashing" or "saving"
+  std::string_view stage;  ///< "opening", "loading", "recomputing", "hashing", "downloading" or "saving"
   std::uint64_t done_bytes = 0;
   std::uint64_t total_bytes = 0;
 };

@@ -82,6 +82,7 @@ struct Report {
   unsigned processes = 1;                 ///< the most that were seen loading on the same CPUs, with this one
   std::uint64_t bytes_read_shared = 0;    ///< the part of bytes_read that was read so as to serve others too
   std::uint64_t bytes_read_in_place = 0;  ///< the part of bytes_read_mapped that a GPU read, and no CPU
+  std::uint64_t bytes_fetched = 0;        ///< from a server, by this process, once the headers were read
 
   /// Appends to `diagnostics`, and to the list of texts for its severity.
   void add(Diagnostic diagnostic);

@@ -1,0 +1,119 @@
+#include "checkpoint/urls.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "checkpoint/file_name.hpp"
+#include "checkpoint/hub.hpp"
+#include "checkpoint/listing.hpp"
+#include "checkpoint/paths.hpp"
+#include "checkpoint/usual_names.hpp"
+#include "remote/hub_address.hpp"
+#include "remote/hub_settings.hpp"
+#include "remote/remote_tree.hpp"
+#include "sys/fail.hpp"
+#include "sys/text.hpp"
+
+namespace fst {
+namespace {
+
+/// No config or tokenizer is larger.
+constexpr std::uint64_t largest_companion_bytes = 64 * MiB;
+constexpr std::size_t most_companions = 1000;
+
+std::string offline_path(const Url& url, const Options& options) {
+  const HubAddress address = HubAddress::parse(url);
+  // A download follows its revision, and can't tell offline which that was.
+  if (!options.download.empty() && address.revision.empty() &&
+      holds_download_of(options.download, "hf://" + lower(address.model) + address.within))
+    return options.download;
+  Diagnostics ignored;
+  if (const auto snapshot = find_cached_model(address.model, address.revision, ignored))
+    return *snapshot + address.within;
+  fail(Failure::checkpoint,
+       "HF_HUB_OFFLINE is set, and hf://{} is not in the Hugging Face cache at {}. Unset it, or give a "
+       "downloaded folder.",
+       address.model, printable(hub_cache_root()));
+}
+
+bool is_named_as_weights(const std::string& name) {
+  constexpr std::string_view endings =
+      ".bin .pt .pth .ckpt .gguf .onnx .onnx_data .h5 .msgpack .ot .tflite .nemo";
+  return classify_name(name) || std::ranges::any_of(split(endings, ' '), [&](std::string_view ending) {
+           return lower(name).ends_with(ending) || lower(name).ends_with(std::string(ending) + ".index.json");
+         });
+}
+
+/// The files that make a folder usable as a model, beside the weights that are loaded.
+std::vector<std::string> companions_of(std::span<const FileSet> sets, const Catalog& catalog) {
+  const FileTree& tree = *catalog.tree;
+  std::set<std::string> found;
+  for (const FileSet& set : sets) {
+    if (!set.index_path.empty()) found.insert(set.index_path);
+  }
+  const auto add_if_small = [&](const std::string& path) {
+    if (tree.size_of(path).value_or(UINT64_MAX) <= largest_companion_bytes) found.insert(path);
+  };
+  // Files that were named one by one may lie among any others.
+  if (found.empty() && catalog.label.starts_with(catalog.files[0].path)) return {};
+  const std::vector<std::string> names = names_in_folder(tree, catalog.folder);
+  const bool has_modules = std::ranges::binary_search(names, "modules.json");
+  const bool has_components = std::ranges::binary_search(names, "model_index.json");
+  for (const std::string& name : names) {
+    const std::string path = path_in(catalog.folder, name);
+    if (!tree.is_folder(path)) {
+      // The index beside saved ranks keeps other programs from loading them.
+      const bool guards_ranks = sets[0].saved_ranks && name.ends_with(".index.json");
+      if (!is_named_as_weights(name) || guards_ranks) add_if_small(path);
+      continue;
+    }
+    // sentence-transformers numbers its modules, some of which have small weights of their own.
+    const bool is_module = has_modules && name[0] >= '0' && name[0] <= '9';
+    if (!is_module && !has_components) continue;
+    for (const std::string& inner : names_in_folder(tree, path)) {
+      if (is_module || !is_named_as_weights(inner)) add_if_small(path_in(path, inner));
+    }
+  }
+  for (const SourceFile& file : catalog.files) found.erase(file.path);
+  if (found.size() > most_companions) {
+    fail(Failure::usage,
+         "{} has over {} beside its weights, which --download would keep. Name the weights' files.",
+         printable(catalog.folder), format_count(most_companions, "file"));
+  }
+  return {found.begin(), found.end()};
+}
+
+}  // namespace
+
+std::shared_ptr<RemoteTree> open_urls(std::vector<std::string>& paths, const Options& options) {
+  for (std::string& path : paths) {
+    if (is_url(path) && Url::parse(path).scheme == "hf" && is_hub_offline())
+      path = offline_path(Url::parse(path), options);
+  }
+  if (std::ranges::none_of(paths, is_url)) return nullptr;
+  if (!std::ranges::all_of(paths, is_url))
+    fail(Failure::usage, "URLs and local paths cannot be loaded together. Give all the files in one way.");
+  auto tree = std::make_shared<RemoteTree>(paths, options);
+  paths = tree->roots();
+  return tree;
+}
+
+void finish_opening(RemoteTree& tree, std::span<const FileSet> sets, const Options& options,
+                    Catalog& catalog) {
+  if (!options.download.empty()) {
+    catalog.download =
+        tree.start_download(catalog.folder, catalog.files, companions_of(sets, catalog), catalog.diagnostics);
+  }
+  std::vector<std::string> unpinned;
+  for (const SourceFile& file : catalog.files) {
+    if (!tree.is_pinned(file.path)) unpinned.push_back(file_name_of(file.path));
+  }
+  if (unpinned.empty()) return;
+  catalog.diagnostics.warn(
+      "files-unpinned",
+      fmt::format("The server gives neither an ETag nor a date for {}, so a change during the "
+                  "load would go unnoticed unless it changed the size. Use --check.",
+                  list_names(unpinned)));
+}
+
+}  // namespace fst
