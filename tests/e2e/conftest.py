@@ -1,5 +1,6 @@
 import pytest
 from harness import Fst
+from remote_fixtures import client, server, site, wide, wide_original  # noqa: F401
 from saving import write_model
 
 
