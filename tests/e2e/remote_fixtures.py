@@ -37,5 +37,8 @@ def server(site):
 def client(server, tmp_path):
     """fst-load, for which S3 and the hub are `server`."""
     fst = Fst()
-    fst.env = clean_environment(tmp_path / "home") | {"AWS_ENDPOINT_URL": server.url, "HF_ENDPOINT": server.url}
+    fst.env = clean_environment(tmp_path / "home") | {
+        "AWS_ENDPOINT_URL": server.url,
+        "HF_ENDPOINT": server.url,
+    }
     return fst

@@ -28,7 +28,9 @@ NOWHERE = "http://127.0.0.1:1"  # nothing listens there
 
 def clean_environment(home):
     """No credentials or proxies of the machine's own, and no endpoint off loopback."""
-    theirs = re.compile(r"AWS_|HF_|S3_|HUGGING|TRANSFORMERS_OFFLINE|XDG_|.*_proxy$|.*CA_BUNDLE|SSL_CERT", re.I)
+    theirs = re.compile(
+        r"AWS_|HF_|S3_|HUGGING|TRANSFORMERS_OFFLINE|XDG_|.*_proxy$|.*CA_BUNDLE|SSL_CERT", re.I
+    )
     return {name: "" for name in os.environ if theirs.match(name)} | {
         "HOME": str(home),
         "AWS_ENDPOINT_URL": NOWHERE,
@@ -165,7 +167,9 @@ class Unruly:
         begin, end = request.range[0], min(request.range[1], len(data))
         if begin >= end:
             return Reply(416)
-        return Reply(206, data[begin:end], headers | {"Content-Range": f"bytes {begin}-{end - 1}/{len(data)}"})
+        return Reply(
+            206, data[begin:end], headers | {"Content-Range": f"bytes {begin}-{end - 1}/{len(data)}"}
+        )
 
     def _page(self, name, start):
         folder = self.folder / name
@@ -212,7 +216,9 @@ class Unruly:
             return self._file(request, name)
         location = f"{self.cdn.url}/{quote(name)}?Signature={SECRET}&made={len(self.cdn.requests)}"
         digest = self._contents(self.folder / name)[1]
-        return Reply(302, headers={"Location": location, "X-Repo-Commit": COMMIT, "X-Linked-Etag": f'"{digest}"'})
+        return Reply(
+            302, headers={"Location": location, "X-Repo-Commit": COMMIT, "X-Linked-Etag": f'"{digest}"'}
+        )
 
 
 class _Server(ThreadingHTTPServer):
@@ -275,6 +281,8 @@ def write_wide_model(folder, layers=2, seed=0):
         tensors |= own
         weight_map |= dict.fromkeys(own, path.name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    (folder / "config.json").write_text(json.dumps(config | {"model_type": "llama", "num_hidden_layers": layers}))
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "llama", "num_hidden_layers": layers})
+    )
     (folder / "tokenizer.json").write_text("{}")
     return tensors

@@ -27,7 +27,10 @@ def test_a_folder_an_index_and_a_file(client, server, site, top):
 
 
 def test_options_act_as_on_the_local_folder(client, wide, site, top):
-    for options in (["--tp", 4], ["--tp", 2, "--rank", 1, "--share", "off", "--dtype", "f32", "--verify", "full"]):
+    for options in (
+        ["--tp", 4],
+        ["--tp", 2, "--rank", 1, "--share", "off", "--dtype", "f32", "--verify", "full"],
+    ):
         assert client.tensors(top, *options) == client.tensors(site, *options)
     assert client.tensors(top, "--stream") == wide
 
@@ -53,7 +56,9 @@ def test_a_packed_model_of_many_requests(client, wide, site):
     client.report(site, "--save", site.parent / "packed", "--pack")
     shutil.move(site.parent / "packed", site)
     assert client.tensors("s3://bucket/packed") == wide
-    assert client.tensors("s3://bucket/packed", "--tp", 2, "--rank", 1) == client.tensors(site, "--tp", 2, "--rank", 1)
+    assert client.tensors("s3://bucket/packed", "--tp", 2, "--rank", 1) == client.tensors(
+        site, "--tp", 2, "--rank", 1
+    )
 
 
 def test_a_save_is_that_of_the_local_folder(client, site, top, tmp_path):
@@ -116,7 +121,9 @@ def test_secrets_in_a_url_reach_the_server_and_nothing_else(client, server, site
     kept = ["--download", tmp_path / "kept", "--write-manifest", tmp_path / "kept" / "manifest.json"]
     outputs = [client.run(url, "--verbose", "--json", *kept)]
     basic = "Basic " + base64.b64encode(f"me:{SECRET}".encode()).decode()
-    assert {(each.headers["authorization"], each.query["sig"]) for each in server.requests} == {(basic, SECRET)}
+    assert {(each.headers["authorization"], each.query["sig"]) for each in server.requests} == {
+        (basic, SECRET)
+    }
     server.meddle = lambda request, reply: Reply(403, SECRET.encode())
     outputs.append(client.run(url, "--verbose"))
     assert [each.returncode for each in outputs] == [0, 3]
@@ -153,10 +160,14 @@ class TestHub:
         with Unruly(site) as server.cdn:
             yield server.cdn
 
-    def test_the_token_stays_on_the_hub_and_each_file_is_resolved_once(self, client, server, cdn, wide, tmp_path):
+    def test_the_token_stays_on_the_hub_and_each_file_is_resolved_once(
+        self, client, server, cdn, wide, tmp_path
+    ):
         (tmp_path / "hf").mkdir()
         (tmp_path / "hf" / "token").write_text("\ufeffhf_mine\r\n")
-        report = client.report("hf://org/name", "--sha256", env={"HF_HOME": "${PLACE}/hf", "PLACE": str(tmp_path)})
+        report = client.report(
+            "hf://org/name", "--sha256", env={"HF_HOME": "${PLACE}/hf", "PLACE": str(tmp_path)}
+        )
         assert report["checkpoint"] == f"hf://org/name@{COMMIT}"
         assert report["checks"] == ["SHA-256 of 2 files equal to the hub's"]
         assert {each.headers.get("authorization") for each in server.requests} == {"Bearer hf_mine"}

@@ -71,7 +71,9 @@ def test_a_partial_load_keeps_whole_files_and_no_other_weights(client, site, wid
 
 
 def test_a_pipeline_keeps_its_folders(client, site, kept):
-    write_json(site / "model_index.json", {"unet": ["diffusers", "UNet"], "scheduler": ["diffusers", "Scheduler"]})
+    write_json(
+        site / "model_index.json", {"unet": ["diffusers", "UNet"], "scheduler": ["diffusers", "Scheduler"]}
+    )
     write_safetensors(site / "unet" / "diffusion_pytorch_model.safetensors", weights("a"))
     write_json(site / "scheduler" / "scheduler_config.json", {})
     assert client.tensors("hf://org/name", "--download", kept) == client.tensors(kept)
@@ -80,7 +82,9 @@ def test_a_pipeline_keeps_its_folders(client, site, kept):
 
 @pytest.mark.parametrize("power_cut", [False, True])
 def test_after_a_kill_it_goes_on(client, start, server, site, wide, kept, power_cut):
-    server.meddle = lambda request, reply: cut(reply, "silent", 0) if (request.range or [0])[0] >= 12 << 20 else None
+    server.meddle = lambda request, reply: (
+        cut(reply, "silent", 0) if (request.range or [0])[0] >= 12 << 20 else None
+    )
     process = start("s3://bucket", "--download", kept)
     unfinished = kept / f"{FIRST}.incomplete"
     wait_until(lambda: unfinished.exists() and unfinished.stat().st_blocks * 512 >= 12 << 20)
@@ -125,8 +129,12 @@ def test_nothing_of_anothers_is_replaced(client, site, kept, model):
     assert_mentions(client.error(2, "s3://bucket/one", "--download", model), "did not write")
     assert files(model) == before
     client.report("s3://bucket/one", "--download", kept)
-    assert_mentions(client.error(2, "s3://bucket/two", "--download", kept), "another model", "s3://bucket/one")
-    assert_mentions(client.error(2, "s3://bucket/one", "--download", kept, "--save", kept, "--force"), "input")
+    assert_mentions(
+        client.error(2, "s3://bucket/two", "--download", kept), "another model", "s3://bucket/one"
+    )
+    assert_mentions(
+        client.error(2, "s3://bucket/one", "--download", kept, "--save", kept, "--force"), "input"
+    )
     assert files(kept) == files(site / "one")
     assert_mentions(client.error(1, "s3://bucket/one", "--download", model / "config.json"), "config.json")
 
@@ -161,7 +169,9 @@ class TestRanks:
     ):
         words = ["--download", kept] if downloads else []
         holding = threading.Event()
-        server.meddle = lambda request, reply: (holding.set() or cut(reply, "silent")) if request.is_for_data else None
+        server.meddle = lambda request, reply: (
+            (holding.set() or cut(reply, "silent")) if request.is_for_data else None
+        )
         doomed = start_rank(0, *words)
         assert holding.wait(60)
         other = start_rank(1, *words, "--timeout", 2)

@@ -15,11 +15,16 @@ from servers import Reply, cut, first_times, write_wide_model
 def shift_range(reply):
     """Says truthfully that it sends other bytes than were asked for."""
     reply.body = bytes(len(reply.body))
-    reply.headers["Content-Range"] = f"bytes 0-{len(reply.body) - 1}/{reply.headers['Content-Range'].split('/')[1]}"
+    reply.headers["Content-Range"] = (
+        f"bytes 0-{len(reply.body) - 1}/{reply.headers['Content-Range'].split('/')[1]}"
+    )
 
 
 def shorten_range(reply):
-    first, total = int(reply.headers["Content-Range"][6:].split("-")[0]), reply.headers["Content-Range"].split("/")[1]
+    first, total = (
+        int(reply.headers["Content-Range"][6:].split("-")[0]),
+        reply.headers["Content-Range"].split("/")[1],
+    )
     reply.body = reply.body[: (len(reply.body) + 1) // 2]
     reply.headers["Content-Range"] = f"bytes {first}-{first + len(reply.body) - 1}/{total}"
 
@@ -51,7 +56,9 @@ FAULTS = {
     "a part of the range": shorten_range,
     "too long": prefix_junk,
     "too long without a length": prefix_junk_without_length,
-    "compressed": lambda reply: Reply(206, bytes(len(reply.body)), reply.headers | {"Content-Encoding": "gzip"}),
+    "compressed": lambda reply: Reply(
+        206, bytes(len(reply.body)), reply.headers | {"Content-Encoding": "gzip"}
+    ),
 }
 
 
@@ -125,7 +132,9 @@ def test_a_file_that_changes_is_an_error(client, server, site, wide, pin):
 def test_files_that_nothing_pins_get_a_warning(client, server, wide, tmp_path):
     server.meddle = lambda request, reply: reply.headers.update(ETag=None)
     assert [each["code"] for each in client.report(server.url)["diagnostics"]] == ["files-unpinned"]
-    assert_mentions(client.error(5, server.url, "--download", tmp_path / "kept"), "neither an ETag nor a date")
+    assert_mentions(
+        client.error(5, server.url, "--download", tmp_path / "kept"), "neither an ETag nor a date"
+    )
 
 
 def test_a_range_with_the_status_200(client, server, wide):
@@ -139,7 +148,9 @@ def test_a_server_without_ranges_serves_only_small_files(client, server, site, w
         Reply(200, (site / request.path[1:]).read_bytes(), {"ETag": '"1"'}) if reply.status != 404 else None
     )
     assert client.tensors(f"{server.url}/small") == client.tensors(site / "small")
-    assert_mentions(client.error(1, server.url, "--threads", 1, "--queue-depth", 1), "ignores the Range header")
+    assert_mentions(
+        client.error(1, server.url, "--threads", 1, "--queue-depth", 1), "ignores the Range header"
+    )
 
 
 @pytest.mark.parametrize("stage", ["opening", "loading", "waiting"])
