@@ -33,6 +33,7 @@ from racing.checkpoint import Checkpoint, open_checkpoint
 from racing.director import Director, log
 from racing.job import Record
 from racing.measure import Timekeeper
+from racing.saved import SavedCopies
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -107,6 +108,7 @@ def race(arguments: argparse.Namespace) -> Record:
         timekeeper = Timekeeper(Path(fst_load), Path(scratch).resolve(), arguments.timeout)
         director = Director(
             timekeeper,
+            SavedCopies(timekeeper),
             arguments.device,
             contestants,
             arguments.tmpfs.resolve(),

@@ -16,6 +16,7 @@ from .checkpoint import Checkpoint
 from .job import Expected, Job, Record, Settings, Slice, slice_of
 from .measure import Timekeeper
 from .processes import TimedOut, call_forked
+from .saved import SavedCopies
 
 Ranks = dict[int, dict[str, Expected]]
 # A rank's part of these is several slices, which neither get_slice nor the reference follows.
@@ -48,6 +49,7 @@ class Lane:
 @dataclass
 class Director:
     timekeeper: Timekeeper
+    saved: SavedCopies
     device: str
     contestants: list[str]
     tmpfs: Path
@@ -60,6 +62,8 @@ class Director:
     references: dict[object, Ranks] = field(default_factory=dict)
     # (loader, device): why it does not run there, or nothing.
     refusals: dict[tuple[str, str], str] = field(default_factory=dict)
+    # By device: the CPU time of a run of the command that loads next to nothing.
+    start_up_cpu_s: dict[str, float] = field(default_factory=dict)
     timed_out: list[tuple[str, Settings]] = field(default_factory=list)
 
     def run(self, name: str, checkpoint: Checkpoint, runs: int) -> Record:
@@ -115,6 +119,10 @@ class Director:
         job = replace(job, size=size, slices=slices[job.rank or 0])
         record: Record = {"name": entrant.name, "bytes": size, "cpus": len(job.cpus), "device": job.device}
         record |= {"failure": self._warm_up(job, source), "settings": {}, "trials": [], "samples": []}
+        if entrant.form:
+            copy = self.saved.of(source, entrant.form)
+            job = replace(job, paths=[str(copy.folder)], files=[str(file) for file in copy.files])
+            record["saving"] = copy.record
         return Lane(job, expected, record)
 
     def _slices(self, job: Job, source: Checkpoint) -> dict[int, dict[str, Slice]]:
@@ -153,6 +161,9 @@ class Director:
                     reason = str(error)
                     if isinstance(error, TimedOut) or reason.startswith(("ModuleNotFound", "ImportError")):
                         break
+            if job.loader == COMMAND and not reason:
+                idle = [self.timekeeper.measure(trial, expected, whole_process=False) for _ in range(3)]
+                self.start_up_cpu_s[job.device] = statistics.median(run["process_cpu_s"] for run in idle)
             self.refusals[job.loader, job.device] = reason
             log(f"  {job.loader:<17} {reason or 'starts'}")
         return self.refusals[job.loader, job.device]
@@ -214,8 +225,9 @@ class Director:
     def _attempt(self, case: Case, source: Checkpoint, lane: Lane, settings: Settings) -> Record:
         if (lane.job.loader, settings) in self.timed_out:
             return {"failure": "it ran out of time in an earlier case"}
-        cold = {"warm": [], "cold": source.files, "half": source.half_of_the_files()}[case.cache]
-        cached = self.cache.arrange([file for file in source.files if file not in cold], cold)
+        files = [Path(file) for file in lane.job.files] if "saving" in lane.record else source.files
+        cold = {"warm": [], "cold": files, "half": source.half_of_the_files()}[case.cache]
+        cached = self.cache.arrange([file for file in files if file not in cold], cold)
         try:
             job = replace(lane.job, settings=settings)
             sample = self.timekeeper.measure(job, lane.expected, case.whole_process)
@@ -224,6 +236,8 @@ class Director:
                 self.timed_out.append((lane.job.loader, settings))
             log(f"  {lane.record['name']:<17} {error}")
             return {"failure": str(error)}
+        if "process_cpu_s" in sample:
+            sample["cpu_s"] = max(sample["process_cpu_s"] - self.start_up_cpu_s[job.device], 0)
         rate = job.size / 1e9 / sample["load_s"]
         values = " ".join(map(str, settings.values()))
         log(f"  {lane.record['name']:<17} {sample['load_s']:7.3f} s {rate:6.2f} GB/s  {values}")

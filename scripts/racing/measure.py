@@ -23,6 +23,7 @@ CHOICES = [
     "bytes_read",
     "bytes_read_direct",
     "bytes_read_mapped",
+    "bytes_read_in_place",
 ]
 STAGING = ["staging_host_bytes", "staging_device_bytes"]
 
@@ -72,8 +73,9 @@ class Timekeeper:
         return {
             "load_s": report["seconds"]["load"],
             "process_s": finished.seconds,
+            "process_cpu_s": finished.cpu_seconds,
             "host_bytes": finished.peak_resident_bytes,
-            "report": {key: report[key] for key in ["seconds", *CHOICES, *STAGING]},
+            "report": {key: report.get(key) for key in ["seconds", *CHOICES, *STAGING]},
             "found": found,
         }
 

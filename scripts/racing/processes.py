@@ -60,6 +60,7 @@ class Finished:
     output: bytes
     seconds: float
     peak_resident_bytes: int
+    cpu_seconds: float
 
 
 def execute(timeout: float, command: list[str], cpus: list[int], cwd: str | None = None) -> Finished:
@@ -82,7 +83,7 @@ def execute(timeout: float, command: list[str], cpus: list[int], cwd: str | None
         if process.returncode != 0:
             last_line = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise RaceError(f"exit status {process.returncode}: {last_line}")
-        return Finished(output.read(), seconds, usage.ru_maxrss * 1024)
+        return Finished(output.read(), seconds, usage.ru_maxrss * 1024, usage.ru_utime + usage.ru_stime)
 
 
 class GpuMonitor:

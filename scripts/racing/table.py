@@ -1,6 +1,7 @@
 """The results as Markdown."""
 
 import html
+import statistics
 from collections.abc import Iterator
 
 from .cases import COMMAND, CONTESTANTS, PEERS
@@ -8,11 +9,13 @@ from .job import Record
 from .results import Heat, Standing, heats
 
 SUMMARY = ["case", "checkpoint", "fst-load, s", "GB/s", "of ceiling", "against", "its s", "fst-load's speed"]
-DETAILS = ["case", "checkpoint", "loader", "runs", "s", "GB/s", "host GB", "device GB", "settings"]
+DETAILS = ["case", "checkpoint", "loader", "runs", "s", "GB/s", "CPU s", "host GB", "device GB", "settings"]
 LEGEND = """\
 Times are medians, with the fastest and the slowest run. "Within the spread" marks ranges that overlap.
 Host memory is the peak resident set, mapped files and the interpreter included. Device memory is the peak
-that the driver reports, the tensors and the context included."""
+that the driver reports, the tensors and the context included. CPU time is the whole command's, less that of
+a run that loads next to nothing. A packed checkpoint's rate counts unpacked bytes, so it can pass the
+ceiling."""
 
 
 def plain(text: str) -> str:
@@ -52,9 +55,14 @@ def detail_rows(heat: Heat) -> Iterator[list[str]]:
     for standing in sorted(heat.standings, key=lambda standing: standing.median):
         peaks = [standing.peak("host_bytes"), standing.peak("device_bytes")]
         settings = " ".join(f"{key}={value}" for key, value in standing.record["settings"].items())
+        cpu_seconds = [sample["cpu_s"] for sample in standing.record["samples"] if "cpu_s" in sample]
+        if saving := standing.record.get("saving"):
+            share = saving["bytes"] / standing.record["bytes"]
+            settings = f"{share:.1%} of the size, saved in {saving['seconds']:.1f} s"
         yield [
             *(heat.title, heat.checkpoint, standing.name),
             *(str(len(standing.seconds)), times(standing), f"{standing.rate():.1f}"),
+            f"{statistics.median(cpu_seconds):.2f}" if cpu_seconds else "",
             *("" if peak is None else f"{peak / 1e9:.2f}" for peak in peaks),
             settings or "defaults",
         ]

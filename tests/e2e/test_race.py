@@ -59,7 +59,7 @@ def raced(model):
     (peers / "fastsafetensors.py").write_text("raise ImportError('no such library here')")
     done = race(
         *(model, "--output", output, "--runs", "1", "--small-mb", "0.02", "--tmpfs", model.parent),
-        *("--cases", "warm:2,tmpfs,cold:2,half,tp8,rank,cast,small,process"),
+        *("--cases", "warm:2,tmpfs,cold:2,half,tp8,rank,cast,small,process,packed-cpus2"),
         *("--contestants", "fst-load,safetensors,instanttensor,fastsafetensors"),
         PYTHONPATH=str(peers),
     )
@@ -87,6 +87,12 @@ def test_all_ranks_are_checked_and_counted(raced):
     assert sharded["samples"] and whole["samples"]
     assert whole["bytes"] == 2 * (100 * 64 + 16 * 64 + 64 * 128 + 63)
     assert sharded["bytes"] == 2 * (128 * 64 + 4 * 16 * 64 + 64 * 128 + 8 * 63)
+
+
+def test_saved_copies_are_loaded_and_checked(raced):
+    found = entrants(raced, "packed-cpus2")
+    read = {name: entrant["samples"][0]["report"]["bytes_read"] for name, entrant in found.items()}
+    assert read["fst-load"] < 0.8 * read["plain files"] <= 0.8 * read["saved, not packed"]
 
 
 def test_the_cache_is_emptied(raced):
