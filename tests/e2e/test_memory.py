@@ -1,5 +1,6 @@
 """The memory that loads really take, by the simulated GPU's own count and by the kernel's."""
 
+import itertools
 import json
 from collections import Counter
 from dataclasses import dataclass
@@ -72,6 +73,39 @@ def test_a_dry_run_stays_within_the_limits_on_any_number_of_cpus(fst, tmp_path, 
     arguments = cold_load(tmp_path, 64, options)
     for threads in range(1, 33):
         planned = fst.report(*arguments, "--dry-run", "--threads", threads, env=simulated())
+        assert planned["staging_host_bytes"] <= LIMIT
+        assert planned["staging_device_bytes"] <= device_limit(options)
+
+
+@pytest.fixture(scope="module")
+def packed(tmp_path_factory):
+    """More than the limit even when packed."""
+    folder = tmp_path_factory.mktemp("packed")
+    Fst().report(
+        cold_load(folder, 16, "")[0], "--device", "cpu", "--stream", "--save", folder / "p", "--pack"
+    )
+    return folder / "p"
+
+
+@needs_simulation
+@pytest.mark.parametrize("options", ["--direct on --threads 32", "--threads 2", "--threads 2 --stream"])
+def test_a_packed_load_takes_no_more_memory_than_its_dry_run_says(fst, packed, tmp_path, options):
+    arguments = [packed, "--device", "cuda", *options.split()]
+    planned = fst.report(*arguments, "--dry-run", env=simulated())
+    peaks = measure(tmp_path, *arguments)
+    tensors = 0 if "--stream" in options else planned["ranks"][0]["memory_bytes"]
+    assert 0 < peaks.pinned <= planned["staging_host_bytes"] <= LIMIT
+    assert 0 < peaks.device - tensors <= planned["staging_device_bytes"] <= LIMIT
+    assert peaks.resident - peaks.device <= planned["staging_host_bytes"] + PROGRAM
+
+
+@needs_simulation
+@pytest.mark.parametrize("options", [*CASES, "--tp 8 --device cuda:0,1,2,3,0,1,2,3"])
+def test_a_dry_run_of_packed_files_stays_within_the_limits(fst, packed, options):
+    device = [] if "--device" in options else ["--device", "cuda"]
+    for threads, direct in itertools.product([1, 2, 5, 6, 16, 32], ["auto", "on"]):
+        arguments = [packed, *device, *options.split(), "--threads", threads, "--direct", direct]
+        planned = fst.report(*arguments, "--dry-run", env=simulated())
         assert planned["staging_host_bytes"] <= LIMIT
         assert planned["staging_device_bytes"] <= device_limit(options)
 
