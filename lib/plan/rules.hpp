@@ -62,7 +62,7 @@ struct Rule {
   Formula size;  ///< if given, the number of values that a replicated tensor must have
   bool in_out = false;
   bool either_way = false;  ///< the model's hidden size has yet to settle in_out
-  bool squeezed = false;  ///< dimensions of 1 may come before the one that is cut
+  bool squeezed = false;    ///< dimensions of 1 may come before the one that is cut
   bool bias_on_first_rank = false;
   std::optional<bool> linear;
   std::string refusal;  ///< why the layer must not be split, if that is so
@@ -88,7 +88,7 @@ struct RuleSet {
   std::vector<Rule> rules;
   std::vector<SizeDefinition> sizes;
   VllmRules vllm;
-  std::string family;  ///< the model_type that a user's rules take the model for
+  std::string family;   ///< the model_type that a user's rules take the model for
   bool checked = true;  ///< if not, it has the rules of release 0.1, and nothing confirms that they fit
   bool knows_family = false;
 
