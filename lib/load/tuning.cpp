@@ -52,7 +52,8 @@ unsigned Tuner::default_threads(const FetchTraits& traits) const {
 /// pin. The host has no bus, but its cold reads start before the last ones are summed.
 unsigned Tuner::spare_slots(const Tuning& tuning) const {
   if (tuning.settings.path == Path::host) return tuning.traits.cold ? 4 : 0;
-  if (tuning.settings.borrows) return tuning.settings.threads == 1 ? 1 : 3;
+  if (tuning.settings.borrows) return tuning.settings.threads == 1 ? 2 : 3;
+  if (!setup_.catalog->packed.empty() && !tuning.traits.cold) return 6;
   return keeps_weights_in_scratch(setup_.options) ? 6 : 4;
 }
 
@@ -97,7 +98,7 @@ std::uint64_t Tuner::size_slots(const Layout& layout, std::uint64_t in_flight, T
   if (!setup_.catalog->packed.empty()) {
     limits.stored_bytes = window;
     limits.window_bytes = round_up(on_host ? window : window + (window / 2), frame_bytes);
-    settings.areas = on_host ? settings.threads : (settings.borrows ? 2 : 5);
+    settings.areas = on_host ? settings.threads : (settings.borrows ? 2 : (traits.cold ? 4 : 8));
     area_bytes = std::min(settings.areas, settings.slots) * (limits.window_bytes + frame_bytes);
   }
 

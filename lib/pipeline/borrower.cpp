@@ -5,30 +5,68 @@
 #include "sys/stopwatch.hpp"
 
 namespace fst {
+namespace {
 
-std::shared_ptr<const std::byte> Borrower::borrow(const OpenWindow& open) {
-  const Window& window = run_.schedule.windows[open.index];
-  return run_.fetcher.lend(window.file, window.stored, [&](std::span<const std::byte> pages) {
+/// Fewer slow calls in a row may be chance.
+constexpr unsigned slow_calls_believed = 3;
+
+/// About what one thread copies out of the page cache.
+constexpr double copied_bytes_a_second = 1e10;
+
+/// Unpinning takes a thirtieth of this, unless it has to wait for work that isn't ours.
+constexpr double slow_return_seconds = 0.01;
+
+}  // namespace
+
+std::shared_ptr<const std::byte> Borrower::pin(const Window& window) {
+  const Stopwatch clock;
+  auto loan = run_.fetcher.lend(window.file, window.stored, [&](std::span<const std::byte> pages) {
     std::shared_ptr<void> pinned = run_.devices.front()->pin_file(pages);
     is_willing_ = pinned != nullptr;
     return pinned;
   });
+  // Small pages are slow to pin.
+  const double seconds_to_copy =
+      static_cast<double>(window.stored.size()) / copied_bytes_a_second / run_.sizes.threads;
+  slow_pins_ = clock.seconds() > seconds_to_copy ? slow_pins_ + 1 : 0;
+  return loan;
 }
 
-void Borrower::exchange(OpenWindow& open, std::shared_ptr<const std::byte> loan) {
-  // Unpinning waits until the whole GPU is idle. That is quick just now, between two copies, unless the host
-  // program keeps the GPU busy.
-  constexpr double slow_seconds = 0.01;
-  constexpr unsigned most_slow_returns = 3;
+/// Unpinning waits until the whole GPU is idle, so it is done between two copies, and before the window's
+/// kernels.
+void Borrower::return_loan() {
+  queue_->finish();
   const Stopwatch clock;
-  if (last_slot_ != nullptr) last_slot_->loan.reset();
-  slow_returns_ = clock.seconds() > slow_seconds ? slow_returns_ + 1 : 0;
-  if (slow_returns_ == most_slow_returns) is_willing_ = false;
+  loan_.reset();
+  slow_returns_ = clock.seconds() > slow_return_seconds ? slow_returns_ + 1 : 0;
+  if (slow_returns_ == slow_calls_believed) is_willing_ = false;
+}
 
-  open.lent = loan.get();
-  last_window_ = open.index;
-  last_slot_ = open.portions.front().slot;
-  last_slot_->loan = std::move(loan);
+std::uint64_t Borrower::borrow(const Task& task) {
+  OpenWindow& open = *task.window;
+  const Window& window = run_.schedule.windows[open.index];
+  std::shared_ptr<const std::byte> loan = pin(window);
+  if (!loan) {
+    pool_.decline(task);
+    pool_.let_others_copy(true);
+    return 0;
+  }
+  if (!queue_) queue_ = run_.devices.front()->make_queue();
+  const bool had_loan = has_loan();
+  if (had_loan) return_loan();
+  loan_ = std::move(loan);
+  open.is_staged = true;
+  queue_->upload(run_.staging(0, open.portions.front().slot->index), loan_.get(), window.stored.size());
+  if (const Task last = std::exchange(task_, task); had_loan) pool_.finish(last);
+  // Their copies make unpinning wait, so other threads only slow down a borrower that is doing well.
+  pool_.let_others_copy(!is_willing_ || slow_pins_ >= slow_calls_believed);
+  return window.stored.size();
+}
+
+void Borrower::settle() {
+  return_loan();
+  pool_.finish(task_);
+  if (!is_willing_) pool_.let_others_copy(true);
 }
 
 }  // namespace fst

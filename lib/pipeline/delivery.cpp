@@ -21,13 +21,14 @@ class Delivery {
     const std::span<const std::byte> upload = portion_.upload;
     if (!upload.empty()) {
       const std::vector<Region> sums = ledger_.sums_on_arrival(open_, portion_, staging());
-      if (sums.empty() && !pieces.empty() && is_one_run(run_, pieces)) return upload_to_outputs();
+      if (sums.empty() && !open_.is_staged && !pieces.empty() && is_one_run(run_, pieces))
+        return upload_to_outputs();
       FST_ASSERT(upload.size() <= run_.sizes.staging_bytes);
-      queue().upload(staging(), upload.data(), upload.size());
+      if (!open_.is_staged) queue().upload(staging(), upload.data(), upload.size());
       queue().checksum(sums);
     }
     move_pieces();
-    return upload.size();
+    return open_.is_staged ? 0 : upload.size();
   }
 
  private:
@@ -39,7 +40,7 @@ class Delivery {
   void ready_slots() {
     if (!slot_.queue) slot_.queue = run_.devices[slot_.device]->make_queue();
     if (run_.gathers()) return pin(slot_, portion_.upload.size());
-    if (open_.lent == nullptr) pin(*open_.portions.front().slot, run_.sizes.window_bytes);
+    if (!open_.is_staged) pin(*open_.portions.front().slot, run_.sizes.window_bytes);
     if (run_.sizes.download_bytes > 0) pin(slot_, run_.sizes.window_bytes);
   }
 
@@ -60,8 +61,7 @@ class Delivery {
   }
 
   std::uint64_t deliver_packed() {
-    const std::uint64_t bytes_sent = unpack(run_, open_, portion_, first_byte_read(run_, open_, portion_),
-                                            ledger_.fault_of(open_, portion_));
+    const std::uint64_t bytes_sent = unpack(run_, open_, portion_, ledger_.fault_of(open_, portion_));
     const std::byte* first_byte = unpacked_address(run_, open_, portion_);
     bind_sources(portion_.pieces, first_byte, run_.schedule.windows[open_.index].begin);
     queue().checksum(ledger_.sums_on_arrival(open_, portion_, first_byte));

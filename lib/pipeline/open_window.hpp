@@ -61,8 +61,9 @@ struct OpenWindow {
   bool reads_whole = false;          ///< the bytes between those are needed too
   std::byte* final_place = nullptr;  ///< in the outputs, if the whole window can be read straight there
 
-  bool read_in_place = false;       ///< the reader did use `final_place`
-  const std::byte* lent = nullptr;  ///< its first stored byte, if it is borrowed and not read
+  bool read_in_place = false;  ///< the reader did use `final_place`
+  bool is_staged =
+      false;  ///< the borrower has uploaded all its stored bytes, so no slot holds them on the host
 };
 
 /// Whether the place that a piece was read or uploaded to serves as its destination, so that it needs no op.
@@ -82,9 +83,7 @@ inline std::byte* read_address(const Run& run, const OpenWindow& open, const Por
 }
 
 inline const std::byte* first_byte_read(const Run& run, const OpenWindow& open, const Portion& portion) {
-  return open.lent != nullptr
-             ? open.lent
-             : read_address(run, open, portion, run.schedule.windows[open.index].stored.begin);
+  return read_address(run, open, portion, run.schedule.windows[open.index].stored.begin);
 }
 
 }  // namespace fst

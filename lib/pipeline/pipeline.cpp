@@ -220,7 +220,6 @@ RunResult Pipeline::execute(const Run& run, Gaps gaps, const OnProgress& on_prog
   FST_ASSERT(pool.windows_complete() == schedule.windows.size());
   RunResult result{run.sizes, ledger.close(queues), std::vector<double>(run.layout.ranks.size()),
                    bytes_uploaded};
-  for (Slot& slot : slots_.front()) slot.loan.reset();
   fetcher_.check_unchanged();
   report_progress(schedule.bytes_to_read);
 

@@ -19,8 +19,7 @@ struct Slot {
   unsigned index = 0;                 ///< among its device's
   std::shared_ptr<std::byte> memory;  ///< on the host, near the device
   std::uint64_t memory_bytes = 0;
-  std::shared_ptr<void> registration;     ///< of its staging memory, for direct reads
-  std::shared_ptr<const std::byte> loan;  ///< the borrower's: pinned pages of a file, in place of `memory`
+  std::shared_ptr<void> registration;  ///< of its staging memory, for direct reads
 
   // These two are slow to make, so the thread that first delivers from the slot does it.
   std::shared_ptr<void> pinned;

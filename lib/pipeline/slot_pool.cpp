@@ -1,6 +1,7 @@
 #include "pipeline/slot_pool.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "sys/assert.hpp"
 
@@ -39,19 +40,14 @@ SlotPool::SlotPool(const Run& run, SlotsByDevice& slots)
 Task SlotPool::next(Readiness ready, const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   Task task;
+  if (ready.borrows) borrower_waits_ = true;
   changed_.wait(lock, stop, [&] {
     task = find_task(ready);
     return task.kind != Task::Kind::none || !ready.waits || is_winding_down();
   });
+  if (ready.borrows) borrower_waits_ = false;
   // A thread with enough reads in flight may have freed a slot, which an idle one should fill.
   if (!ready.reads && can_start_window()) changed_.notify_one();
-  return task;
-}
-
-Task SlotPool::next_until_complete(std::uint32_t window, const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
-  Task task;
-  changed_.wait(lock, stop, [&] { return done_[window] || (task = find_task({})).kind != Task::Kind::none; });
   return task;
 }
 
@@ -65,9 +61,9 @@ Task SlotPool::find_task(Readiness ready) {
   while (true) {
     if (const Task task = take_delivery(); task.kind != Task::Kind::none) return task;
     if (!ready.reads || !can_start_window()) break;
-    if (ready.borrows && run_.may_borrow(run_.schedule.windows[next_window_]))
-      return {Task::Kind::borrow, &start_window()};
-    if (!filling_.empty()) break;
+    const bool may_borrow = run_.may_borrow(run_.schedule.windows[next_window_]);
+    if (may_borrow && ready.borrows) return {Task::Kind::borrow, &start_window()};
+    if (!filling_.empty() || (may_borrow && !others_copy_)) break;
     OpenWindow& open = start_window();
     open.state == State::parked ? parked_.push_back(&open) : queue_reads(open);
     changed_.notify_all();
@@ -145,8 +141,7 @@ OpenWindow& SlotPool::start_window() {
     open.portions.push_back({free_slots_[device].back()});
     free_slots_[device].pop_back();
   }
-  open.is_cut = open.read_in_place = false;
-  open.lent = nullptr;
+  open.is_cut = open.read_in_place = open.is_staged = false;
   advance(open, State::unused, window.from_scratch ? State::parked : State::reading);
   return open;
 }
@@ -166,6 +161,11 @@ void SlotPool::decline(const Task& task) {
   changed_.notify_all();
 }
 
+void SlotPool::let_others_copy(bool may) {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(others_copy_, may) != may) changed_.notify_all();
+}
+
 void SlotPool::finish(const Task& task) {
   const std::lock_guard lock(mutex_);
   OpenWindow& open = *task.window;
@@ -176,7 +176,6 @@ void SlotPool::finish(const Task& task) {
   } else if (task.kind == Task::Kind::deliver) {
     advance(open, State::delivering, State::copying);
     copying_.push_back(&open);
-    if (run_.settings.borrows) changed_.notify_all();
   } else {
     retire(open);
   }
@@ -196,7 +195,7 @@ void SlotPool::retire(OpenWindow& open) {
   std::uint32_t complete = windows_complete_;
   while (complete < done_.size() && done_[complete]) seconds_[++complete] = clock_.seconds();
   windows_complete_ = complete;
-  if (!parked_.empty() || complete == done_.size() || run_.settings.borrows) changed_.notify_all();
+  if (!parked_.empty() || complete == done_.size() || others_copy_ || borrower_waits_) changed_.notify_all();
 }
 
 }  // namespace fst

@@ -40,13 +40,13 @@ class SlotPool {
   /// The most urgent task.
   Task next(Readiness ready, const std::stop_token& stop);
 
-  /// A delivery or a retirement, for a thread that waits for a window to be complete. None once it is.
-  Task next_until_complete(std::uint32_t window, const std::stop_token& stop);
-
   void finish(const Task& task);
 
   /// Ends a borrowing task whose window must be read after all.
   void decline(const Task& task);
+
+  /// Whether other threads may read windows that the borrower could take. At first they may not.
+  void let_others_copy(bool may);
 
   /// How many of the first windows are complete; they finish in any order.
   [[nodiscard]] std::uint32_t windows_complete() const { return windows_complete_; }
@@ -79,6 +79,8 @@ class SlotPool {
   std::vector<OpenWindow*> parked_;
   std::deque<OpenWindow*> copying_;
   std::deque<OpenWindow*> filling_;  ///< those with reads that no thread has taken
+  bool others_copy_ = false;
+  bool borrower_waits_ = false;
   bool retiring_ = false;
   std::uint32_t next_window_ = 0;
   std::vector<bool> done_;

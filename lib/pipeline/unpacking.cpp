@@ -63,14 +63,15 @@ void share_frames(const Run& run, OpenWindow& open) {
   }
 }
 
-std::uint64_t unpack(const Run& run, const OpenWindow& open, const Portion& portion, const std::byte* stored,
-                     std::uint32_t* fault) {
+std::uint64_t unpack(const Run& run, const OpenWindow& open, const Portion& portion, std::uint32_t* fault) {
   const Window& window = run.schedule.windows[open.index];
   const FrameTable& table = *run.catalog.frames_of(window.file);
   const Slot& slot = *portion.slot;
-  const bool uploads = run.settings.path == Path::bus;
+  const bool crosses_bus = run.settings.path == Path::bus;
+  const bool uploads = crosses_bus && !open.is_staged;
+  const std::byte* stored = first_byte_read(run, open, portion);
   std::byte* staging = run.staging(slot.device, slot.index);
-  FST_ASSERT(!uploads || window.stored.size() <= run.sizes.staging_bytes);
+  FST_ASSERT(!crosses_bus || window.stored.size() <= run.sizes.staging_bytes);
   std::uint64_t bytes_sent = 0;
   std::vector<Frame> frames;
   for (const auto [first, end] : portion.frames) {
@@ -86,7 +87,7 @@ std::uint64_t unpack(const Run& run, const OpenWindow& open, const Portion& port
       FST_ASSERT(frame.to + frame.bytes <= run.sizes.area_bytes);
     }
   }
-  slot.queue->unpack({uploads ? staging : stored, run.unpacking_area(slot.device, portion.area), fault},
+  slot.queue->unpack({crosses_bus ? staging : stored, run.unpacking_area(slot.device, portion.area), fault},
                      frames);
   return bytes_sent;
 }

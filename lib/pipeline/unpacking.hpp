@@ -11,9 +11,8 @@ namespace fst {
 /// Decides which frames each of a cut window's portions gets.
 void share_frames(const Run& run, OpenWindow& open);
 
-/// Queues the uploads and the unpacking, and gives the bytes sent. `stored` is the first byte that was read.
-std::uint64_t unpack(const Run& run, const OpenWindow& open, const Portion& portion, const std::byte* stored,
-                     std::uint32_t* fault);
+/// Queues the uploads and the unpacking, and gives the bytes sent.
+std::uint64_t unpack(const Run& run, const OpenWindow& open, const Portion& portion, std::uint32_t* fault);
 
 /// Where the first byte of the window lies once it is unpacked.
 inline std::byte* unpacked_address(const Run& run, const OpenWindow& open, const Portion& portion) {

@@ -25,24 +25,29 @@ class Worker {
                                          .feeds_a_bus = run.settings.path == Path::bus,
                                          .skips_bytes = run.layout.skips_bytes(),
                                          .only_looks = run.gathers()})) {
-    if (run.settings.borrows && thread == 0) borrower_.emplace(run);
+    if (run.settings.borrows && thread == 0) borrower_.emplace(run, pool);
   }
 
   std::uint64_t work(const std::stop_token& stop) {
     while (!stop.stop_requested()) {
-      const bool is_idle = in_flight_ == 0 && arrived_ == nullptr;
+      const bool has_no_reads = in_flight_ == 0 && arrived_ == nullptr;
+      const bool has_loan = borrower_ && borrower_->has_loan();
       const Task task = pool_.next({.reads = in_flight_ < run_.sizes.depth,
-                                    .borrows = is_idle && borrower_ && borrower_->is_willing(),
-                                    .waits = is_idle},
+                                    .borrows = borrower_ && borrower_->is_willing(),
+                                    .waits = has_no_reads && !has_loan},
                                    stop);
       if (task.kind == Task::Kind::read) {
         read(task);
         // Only now, since a disk that finishes its reads in batches would stand idle during the CRC.
         if (arrived_ != nullptr) close(*std::exchange(arrived_, nullptr));
       } else if (task.kind == Task::Kind::borrow) {
-        borrow(task, *borrower_, stop);
-      } else if (task.kind != Task::Kind::none) {
-        deliver_or_retire(task);
+        bytes_sent_ += borrower_->borrow(task);
+      } else if (task.kind == Task::Kind::deliver) {
+        deliver_window(task);
+      } else if (task.kind == Task::Kind::retire) {
+        retire(task);
+      } else if (has_loan) {
+        borrower_->settle();
       } else if (arrived_ != nullptr) {
         close(*std::exchange(arrived_, nullptr));
       } else if (in_flight_ > 0) {
@@ -102,24 +107,6 @@ class Worker {
     }
   }
 
-  /// The next window is pinned while the last one crosses the bus.
-  void borrow(const Task& task, Borrower& borrower, const std::stop_token& stop) {
-    std::shared_ptr<const std::byte> loan = borrower.borrow(*task.window);
-    if (!loan) return pool_.decline(task);
-    for (const auto last = borrower.last_window(); last;) {
-      const Task other = pool_.next_until_complete(*last, stop);
-      if (stop.stop_requested()) return;
-      if (other.kind == Task::Kind::none) break;
-      deliver_or_retire(other);
-    }
-    borrower.exchange(*task.window, std::move(loan));
-    pool_.finish(task);
-  }
-
-  void deliver_or_retire(const Task& task) {
-    task.kind == Task::Kind::deliver ? deliver_window(task) : retire(task);
-  }
-
   void close(Chunk& chunk) {
     OpenWindow& open = *chunk.task.window;
     if (chunk.landed == chunk.final_place) open.read_in_place = true;
@@ -134,7 +121,7 @@ class Worker {
   void deliver_window(const Task& task) {
     const Window& window = run_.schedule.windows[task.window->index];
     cut_once(run_, ledger_, *task.window);
-    const bool was_read = !window.from_scratch && task.window->lent == nullptr;
+    const bool was_read = !window.from_scratch && !task.window->is_staged;
     bytes_sent_ += deliver(run_, ledger_, *task.window);
     pool_.finish(task);
     // Last, since unmapping interrupts every other thread, and the slots needn't wait for that.

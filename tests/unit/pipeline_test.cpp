@@ -154,10 +154,7 @@ class Trial {
     if (!past_cache) settings_.threads = most_threads_past_cache + 1;
   }
 
-  void borrow() {
-    settings_.borrows = true;
-    settings_.slots += 1;
-  }
+  void borrow() { settings_.borrows = true; }
 
   /// The middle byte of a tensor, or of the frames that hold it.
   void damage(std::uint32_t tensor) {
