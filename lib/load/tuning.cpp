@@ -48,12 +48,25 @@ unsigned Tuner::default_threads(const FetchTraits& traits) const {
   return std::max(threads, std::min(own_reads, plenty));
 }
 
+bool Tuner::unpacks_from_cache(const Tuning& tuning) const {
+  return !setup_.catalog->packed.empty() && !tuning.traits.cold && setup_.devices.size() == 1;
+}
+
+/// A copy costs about 3 microseconds beyond its bytes, so it takes 8 MiB to reach 98% of PCIe 5, and 4 MiB to
+/// reach 96%. Several buses take more than the CPUs can give them, and share the pinned memory. Unpacking
+/// adds to the cost of each window, and borrowing adds far more.
+std::uint64_t Tuner::best_copy_bytes(const Tuning& tuning) const {
+  if (tuning.settings.borrows) return 32 * MiB;
+  if (unpacks_from_cache(tuning)) return 16 * MiB;
+  return setup_.devices.size() > 2 ? 4 * MiB : 8 * MiB;
+}
+
 /// Beyond those being filled, a few slots keep a bus busy; more would outgrow the L3 cache and be slow to
 /// pin. The host has no bus, but its cold reads start before the last ones are summed.
 unsigned Tuner::spare_slots(const Tuning& tuning) const {
   if (tuning.settings.path == Path::host) return tuning.traits.cold ? 4 : 0;
   if (tuning.settings.borrows) return tuning.settings.threads == 1 ? 2 : 3;
-  if (!setup_.catalog->packed.empty() && !tuning.traits.cold) return 6;
+  if (unpacks_from_cache(tuning)) return 3;
   return keeps_weights_in_scratch(setup_.options) ? 6 : 4;
 }
 
@@ -73,12 +86,9 @@ std::uint64_t Tuner::size_slots(const Layout& layout, std::uint64_t in_flight, T
   settings.depth =
       options.queue_depth != 0 ? options.queue_depth : (traits.cold && traits.queues_reads ? deep : 1);
 
-  // A copy costs about 3 microseconds beyond its bytes, so it takes 8 MiB to reach 98% of PCIe 5, and 4 MiB
-  // to reach 96%. Several buses take more than the CPUs can give them, and share the pinned memory.
   const std::uint64_t devices = setup_.devices.size();
-  // Borrowing has a far larger cost for each window.
-  const std::uint64_t copy_bytes = settings.borrows ? 32 * MiB : (devices > 2 ? 4 * MiB : 8 * MiB);
-  const std::uint64_t most_chunks = settings.borrows ? 32 : 16;
+  const std::uint64_t copy_bytes = best_copy_bytes(tuning);
+  const std::uint64_t most_chunks = std::max<std::uint64_t>(16, copy_bytes / MiB);
   const std::uint64_t window = on_host ? chunk : std::clamp(copy_bytes / shrink, chunk, most_chunks * chunk);
   const bool in_parts = feeds_parts(settings.path, layout, devices);
   limits.gathers = needs_gathering(settings.path, *setup_.catalog, layout, devices);
@@ -98,7 +108,7 @@ std::uint64_t Tuner::size_slots(const Layout& layout, std::uint64_t in_flight, T
   if (!setup_.catalog->packed.empty()) {
     limits.stored_bytes = window;
     limits.window_bytes = round_up(on_host ? window : window + (window / 2), frame_bytes);
-    settings.areas = on_host ? settings.threads : (settings.borrows ? 2 : (traits.cold ? 4 : 8));
+    settings.areas = on_host ? settings.threads : (settings.borrows ? 2 : 4);
     area_bytes = std::min(settings.areas, settings.slots) * (limits.window_bytes + frame_bytes);
   }
 

@@ -10,8 +10,8 @@ namespace {
 /// Fewer slow calls in a row may be chance.
 constexpr unsigned slow_calls_believed = 3;
 
-/// About what one thread copies out of the page cache.
-constexpr double copied_bytes_a_second = 1e10;
+/// Other threads are worth their CPU time if pinning is slower than this for each thread that there is.
+constexpr double pinned_bytes_a_second = 15e9;
 
 /// Unpinning takes a thirtieth of this, unless it has to wait for work that isn't ours.
 constexpr double slow_return_seconds = 0.01;
@@ -26,9 +26,9 @@ std::shared_ptr<const std::byte> Borrower::pin(const Window& window) {
     return pinned;
   });
   // Small pages are slow to pin.
-  const double seconds_to_copy =
-      static_cast<double>(window.stored.size()) / copied_bytes_a_second / run_.sizes.threads;
-  slow_pins_ = clock.seconds() > seconds_to_copy ? slow_pins_ + 1 : 0;
+  const double slow_seconds =
+      static_cast<double>(window.stored.size()) / pinned_bytes_a_second / run_.sizes.threads;
+  slow_pins_ = clock.seconds() > slow_seconds ? slow_pins_ + 1 : 0;
   return loan;
 }
 

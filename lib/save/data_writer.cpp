@@ -1,22 +1,50 @@
 #include "save/data_writer.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <vector>
+
+#include "io/mount.hpp"
 
 namespace fst {
 namespace {
 
+/// Unaligned writes would leave small pages in the page cache, from which a GPU reads in place at half the
+/// speed. Faulting on the hole first gives them a huge one to fill. Only speed depends on this.
+void cache_as_huge_page(const File& file, std::uint64_t offset) {
+  void* page =
+      mmap(nullptr, huge_page_bytes, PROT_READ, MAP_SHARED, file.descriptor(), static_cast<off_t>(offset));
+  if (page == MAP_FAILED) return;
+  // MADV_RANDOM keeps the kernel from reading further ahead.
+  for (const int advice : {MADV_HUGEPAGE, MADV_RANDOM, MADV_POPULATE_READ}) {
+    if (madvise(page, huge_page_bytes, advice) != 0) break;
+  }
+  munmap(page, huge_page_bytes);
+}
+
 class PlainWriter final : public DataWriter {
  public:
   PlainWriter(const SavedSet& set, const std::filesystem::path& folder) : set_(set), files_(set, folder) {
-    for (std::uint32_t file = 0; file < set.saved_files().size(); ++file)
-      std::filesystem::resize_file(files_.open(file)->path(), set.saved_files()[file].plain_bytes());
+    for (std::uint32_t file = 0; file < set.saved_files().size(); ++file) {
+      const std::shared_ptr<const File> opened = files_.open(file);
+      const std::uint64_t bytes = set.saved_files()[file].plain_bytes();
+      std::filesystem::resize_file(opened->path(), bytes);
+      huge_pages_.emplace_back(mount_of(*opened).kind == Mount::Kind::disk ? bytes / huge_page_bytes : 0);
+    }
   }
 
   void write(std::uint32_t file, const Extent& target, const std::byte* rows) override {
     const std::uint64_t start = set_.saved_files()[file].data_offset + target.offset;
     const std::shared_ptr<const File> opened = files_.open(file);
-    for (std::uint64_t row = 0; row < target.rows; ++row)
-      opened->write(start + (row * target.pitch), {rows + (row * target.row_bytes), target.row_bytes});
+    for (std::uint64_t row = 0; row < target.rows; ++row) {
+      const std::uint64_t at = start + (row * target.pitch);
+      const std::uint64_t end =
+          std::min(divide_up(at + target.row_bytes, huge_page_bytes), huge_pages_[file].size());
+      for (std::uint64_t page = at / huge_page_bytes; page < end; ++page)
+        std::call_once(huge_pages_[file][page], cache_as_huge_page, *opened, page * huge_page_bytes);
+      opened->write(at, {rows + (row * target.row_bytes), target.row_bytes});
+    }
   }
 
   std::uint64_t finish(std::uint32_t file, std::string_view header, std::uint32_t /*data_crc*/) override {
@@ -29,6 +57,7 @@ class PlainWriter final : public DataWriter {
  private:
   const SavedSet& set_;
   OpenFiles files_;
+  std::vector<std::vector<std::once_flag>> huge_pages_;  ///< by file
 };
 
 }  // namespace

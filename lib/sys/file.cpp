@@ -99,7 +99,8 @@ File File::open(const std::string& path, Failure failure) {
 }
 
 File File::open_for_writing(const std::string& path) {
-  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+  const int descriptor =
+      ::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);  // so that it can be mapped
   if (descriptor < 0) fail_write(path, errno);
   return {descriptor, path};
 }
