@@ -1,5 +1,6 @@
 #include "pipeline/borrower.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "sys/stopwatch.hpp"
@@ -7,66 +8,62 @@
 namespace fst {
 namespace {
 
-/// Fewer slow calls in a row may be chance.
-constexpr unsigned slow_calls_believed = 3;
+/// In bytes a second: a little less than a thread can copy, so that the others never hold the borrower up.
+constexpr double copying_rate = 5.5e9;
 
-/// Other threads are worth their CPU time if pinning is slower than this for each thread that there is.
-constexpr double pinned_bytes_a_second = 15e9;
+/// The same for pinning and unpinning huge pages. Small ones are up to three times slower.
+constexpr double best_borrowing_rate = 30e9;
 
 /// Unpinning takes a thirtieth of this, unless it has to wait for work that isn't ours.
 constexpr double slow_return_seconds = 0.01;
+constexpr unsigned slow_returns_believed = 3;
 
 }  // namespace
 
-std::shared_ptr<const std::byte> Borrower::pin(const Window& window) {
-  const Stopwatch clock;
-  auto loan = run_.fetcher.lend(window.file, window.stored, [&](std::span<const std::byte> pages) {
-    std::shared_ptr<void> pinned = run_.devices.front()->pin_file(pages);
-    is_willing_ = pinned != nullptr;
-    return pinned;
-  });
-  // Small pages are slow to pin.
-  const double slow_seconds =
-      static_cast<double>(window.stored.size()) / pinned_bytes_a_second / run_.sizes.threads;
-  slow_pins_ = clock.seconds() > slow_seconds ? slow_pins_ + 1 : 0;
-  return loan;
+/// The other threads get as much of each window as they can copy in the same time.
+Range Borrower::part_to_borrow(const Window& window) const {
+  const double own_rate =
+      bytes_ == 0 ? best_borrowing_rate
+                  : std::clamp(static_cast<double>(bytes_) / seconds_, copying_rate, best_borrowing_rate);
+  const double share = own_rate / (own_rate + (copying_rate * (run_.sizes.threads - 1)));
+  const auto [begin, end] = window.stored;
+  const auto bytes = static_cast<std::uint64_t>(share * static_cast<double>(end - begin));
+  return {begin, std::min(round_up(begin + bytes + 1, read_alignment), end)};
 }
 
-/// Unpinning waits until the whole GPU is idle, so it is done between two copies, and before the window's
-/// kernels.
-void Borrower::return_loan() {
-  queue_->finish();
+bool Borrower::pin(const Task& task) {
+  const Window& window = run_.schedule.windows[task.window->index];
+  const Range part = part_to_borrow(window);
   const Stopwatch clock;
-  loan_.reset();
-  slow_returns_ = clock.seconds() > slow_return_seconds ? slow_returns_ + 1 : 0;
-  if (slow_returns_ == slow_calls_believed) is_willing_ = false;
-}
-
-std::uint64_t Borrower::borrow(const Task& task) {
-  OpenWindow& open = *task.window;
-  const Window& window = run_.schedule.windows[open.index];
-  std::shared_ptr<const std::byte> loan = pin(window);
-  if (!loan) {
-    pool_.decline(task);
-    pool_.let_others_copy(true);
-    return 0;
-  }
-  if (!queue_) queue_ = run_.devices.front()->make_queue();
-  const bool had_loan = has_loan();
-  if (had_loan) return_loan();
-  loan_ = std::move(loan);
-  open.is_staged = true;
-  queue_->upload(run_.staging(0, open.portions.front().slot->index), loan_.get(), window.stored.size());
-  if (const Task last = std::exchange(task_, task); had_loan) pool_.finish(last);
-  // Their copies make unpinning wait, so other threads only slow down a borrower that is doing well.
-  pool_.let_others_copy(!is_willing_ || slow_pins_ >= slow_calls_believed);
-  return window.stored.size();
+  pinned_ = {task, run_.fetcher.lend(window.file, part, [&](std::span<const std::byte> pages) {
+               std::shared_ptr<void> pinned = run_.devices.front()->pin_file(pages);
+               if (!pinned) pool_.end_borrowing();
+               return pinned;
+             })};
+  const std::uint64_t bytes = pinned_.pages ? part.size() : 0;
+  seconds_ += clock.seconds();
+  bytes_ += bytes;
+  pool_.read_rest(task, bytes);
+  return bytes > 0;
 }
 
 void Borrower::settle() {
-  return_loan();
-  pool_.finish(task_);
-  if (!is_willing_) pool_.let_others_copy(true);
+  if (!is_sending()) return;
+  queue_->finish();
+  const Stopwatch clock;
+  sent_.pages.reset();
+  seconds_ += clock.seconds();
+  slow_returns_ = clock.seconds() > slow_return_seconds ? slow_returns_ + 1 : 0;
+  if (slow_returns_ == slow_returns_believed) pool_.end_borrowing();
+  pool_.finish(sent_.task);
+}
+
+std::uint64_t Borrower::send() {
+  if (!queue_) queue_ = run_.devices.front()->make_queue();
+  sent_ = std::exchange(pinned_, {});
+  const OpenWindow& open = *sent_.task.window;
+  queue_->upload(run_.staging(0, open.portions.front().slot->index), sent_.pages.get(), open.borrowed_bytes);
+  return open.borrowed_bytes;
 }
 
 }  // namespace fst

@@ -1,5 +1,5 @@
 // Has a GPU read windows from the page cache in place, into their slots' staging memory, so that no CPU
-// copies them. It stands in for a read, and one window is under way at a time.
+// copies them. It stands in for a read of a window's first part, and leaves the rest to any other threads.
 #pragma once
 
 #include <cstdint>
@@ -9,33 +9,38 @@
 
 namespace fst {
 
-/// Belongs to one thread, since the driver pins memory for one at a time.
+/// Belongs to one thread, since the driver pins memory for one at a time. Unpinning waits until the whole GPU
+/// is idle, so the caller pins the next window while one crosses the bus, and only then settles that one.
 class Borrower {
  public:
   Borrower(const Run& run, SlotPool& pool) : run_(run), pool_(pool) {}
 
-  /// False once borrowing has turned out to be impossible, or to wait for the host program.
-  [[nodiscard]] bool is_willing() const { return is_willing_; }
-  [[nodiscard]] bool has_loan() const { return loan_ != nullptr; }
+  [[nodiscard]] bool is_sending() const { return sent_.pages != nullptr; }
 
-  /// Pins the task's window while the last one crosses the bus, and then sends it. Gives the bytes sent,
-  /// which are none if the pool must have the window read after all.
-  std::uint64_t borrow(const Task& task);
+  /// False if all of the window must be read after all.
+  bool pin(const Task& task);
 
-  /// Waits for the window that is under way, and finishes its task.
+  /// Waits for the window that is being sent, if any, unpins it and finishes its task.
   void settle();
 
+  /// Starts to upload what was pinned, and gives its size.
+  std::uint64_t send();
+
  private:
-  std::shared_ptr<const std::byte> pin(const Window& window);
-  void return_loan();
+  struct Loan {
+    Task task;
+    std::shared_ptr<const std::byte> pages;
+  };
+
+  [[nodiscard]] Range part_to_borrow(const Window& window) const;
 
   const Run& run_;
   SlotPool& pool_;
-  bool is_willing_ = true;
-  unsigned slow_pins_ = 0;     ///< in a row
-  unsigned slow_returns_ = 0;  ///< likewise
-  Task task_;
-  std::shared_ptr<const std::byte> loan_;
+  unsigned slow_returns_ = 0;  ///< in a row
+  double seconds_ = 0;         ///< spent on pinning and unpinning so far
+  std::uint64_t bytes_ = 0;    ///< pinned so far
+  Loan pinned_;
+  Loan sent_;
   std::unique_ptr<Queue> queue_;  // last, so that its copy ends before the pages go
 };
 

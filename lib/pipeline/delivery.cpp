@@ -18,17 +18,17 @@ class Delivery {
     ready_slots();
     if (run_.schedule.windows[open_.index].packed) return deliver_packed();
     const Pieces pieces = portion_.pieces;
-    const std::span<const std::byte> upload = portion_.upload;
-    if (!upload.empty()) {
+    const std::span<const std::byte> upload = portion_.upload.subspan(open_.borrowed_bytes);
+    if (!portion_.upload.empty()) {
       const std::vector<Region> sums = ledger_.sums_on_arrival(open_, portion_, staging());
-      if (sums.empty() && !open_.is_staged && !pieces.empty() && is_one_run(run_, pieces))
+      if (sums.empty() && open_.borrowed_bytes == 0 && !pieces.empty() && is_one_run(run_, pieces))
         return upload_to_outputs();
-      FST_ASSERT(upload.size() <= run_.sizes.staging_bytes);
-      if (!open_.is_staged) queue().upload(staging(), upload.data(), upload.size());
+      FST_ASSERT(portion_.upload.size() <= run_.sizes.staging_bytes);
+      if (!upload.empty()) queue().upload(staging() + open_.borrowed_bytes, upload.data(), upload.size());
       queue().checksum(sums);
     }
     move_pieces();
-    return open_.is_staged ? 0 : upload.size();
+    return upload.size();
   }
 
  private:
@@ -40,7 +40,7 @@ class Delivery {
   void ready_slots() {
     if (!slot_.queue) slot_.queue = run_.devices[slot_.device]->make_queue();
     if (run_.gathers()) return pin(slot_, portion_.upload.size());
-    if (!open_.is_staged) pin(*open_.portions.front().slot, run_.sizes.window_bytes);
+    if (!is_wholly_borrowed(run_, open_)) pin(*open_.portions.front().slot, run_.sizes.window_bytes);
     if (run_.sizes.download_bytes > 0) pin(slot_, run_.sizes.window_bytes);
   }
 

@@ -48,9 +48,11 @@ struct OpenWindow {
   State state = State::unused;
   std::uint32_t index = 0;  ///< in Schedule::windows
   std::uint64_t reads_left = 0;
-  std::span<const Range> untaken;  ///< its stretches with reads that no thread has taken
-  std::uint64_t reads_taken = 0;   ///< of the first of those
-  std::vector<Portion> portions;   ///< by device, for those that the window concerns
+  std::span<const Range> untaken;    ///< its stretches with reads that no thread has taken
+  std::uint64_t reads_taken = 0;     ///< of the first of those
+  std::uint64_t borrowed_bytes = 0;  ///< its first stored ones, which the borrower uploads and no slot holds
+  Range unborrowed;                  ///< what `untaken` refers to, in a window that the borrower took
+  std::vector<Portion> portions;     ///< by device, for those that the window concerns
 
   // Made once for each window, by the first thread that needs them, as is the rest of each portion.
   std::mutex cutting;
@@ -62,14 +64,16 @@ struct OpenWindow {
   std::byte* final_place = nullptr;  ///< in the outputs, if the whole window can be read straight there
 
   bool read_in_place = false;  ///< the reader did use `final_place`
-  bool is_staged =
-      false;  ///< the borrower has uploaded all its stored bytes, so no slot holds them on the host
 };
 
 /// Whether the place that a piece was read or uploaded to serves as its destination, so that it needs no op.
 inline bool stays_where_read(const Run& run, const OpenWindow& open, const Piece& piece) {
   return open.read_in_place ||
          (!run.destination.keeps_outputs() && run.is_copied(piece.output) && piece.source.contiguous());
+}
+
+inline bool is_wholly_borrowed(const Run& run, const OpenWindow& open) {
+  return open.borrowed_bytes > 0 && open.borrowed_bytes == run.schedule.windows[open.index].stored.size();
 }
 
 /// Where a byte of a window that is not gathered is read to, unless that is in place. Only on Path::direct

@@ -1,7 +1,6 @@
 #include "pipeline/slot_pool.hpp"
 
 #include <algorithm>
-#include <utility>
 
 #include "sys/assert.hpp"
 
@@ -28,6 +27,7 @@ SlotPool::SlotPool(const Run& run, SlotsByDevice& slots)
       free_slots_(slots.size()),
       free_areas_(slots.size()),
       windows_(run.sizes.slots * slots.size()),
+      is_borrowing_(run.settings.borrows),
       done_(run.schedule.windows.size()),
       seconds_(done_.size() + 1) {
   for (std::size_t device = 0; device < slots.size(); ++device) {
@@ -40,12 +40,10 @@ SlotPool::SlotPool(const Run& run, SlotsByDevice& slots)
 Task SlotPool::next(Readiness ready, const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   Task task;
-  if (ready.borrows) borrower_waits_ = true;
   changed_.wait(lock, stop, [&] {
     task = find_task(ready);
     return task.kind != Task::Kind::none || !ready.waits || is_winding_down();
   });
-  if (ready.borrows) borrower_waits_ = false;
   // A thread with enough reads in flight may have freed a slot, which an idle one should fill.
   if (!ready.reads && can_start_window()) changed_.notify_one();
   return task;
@@ -61,16 +59,25 @@ Task SlotPool::find_task(Readiness ready) {
   while (true) {
     if (const Task task = take_delivery(); task.kind != Task::Kind::none) return task;
     if (!ready.reads || !can_start_window()) break;
-    const bool may_borrow = run_.may_borrow(run_.schedule.windows[next_window_]);
-    if (may_borrow && ready.borrows) return {Task::Kind::borrow, &start_window()};
-    if (!filling_.empty() || (may_borrow && !others_copy_)) break;
+    const Window& window = run_.schedule.windows[next_window_];
+    const bool is_borrowers = is_borrowing_ && run_.may_borrow(window);
+    if (is_borrowers && ready.borrows) return {Task::Kind::borrow, &start_window()};
+    if (is_borrowers || !filling_.empty()) break;
     OpenWindow& open = start_window();
-    open.state == State::parked ? parked_.push_back(&open) : queue_reads(open);
+    if (window.from_scratch) {
+      parked_.push_back(&open);
+    } else {
+      // One request to a device's memory covers all that the device wants of the window.
+      queue_reads(open, run_.settings.path == Path::direct ? std::span(&window.stored, 1)
+                                                           : run_.schedule.stretches_of(window));
+    }
     changed_.notify_all();
   }
-  // Borrowing is far faster than reading, so the borrower would rather free a slot than help to fill one.
-  const bool can_retire = !retiring_ && !copying_.empty();
-  if (ready.reads && !filling_.empty() && !(ready.borrows && can_retire)) return take_read();
+  // Any other thread would wait for the driver, which the borrower keeps busy. And borrowing is far faster
+  // than reading, so the borrower would rather free a slot than help to fill one.
+  const bool is_for_borrower = is_borrowing_ && next_window_ < done_.size();
+  const bool can_retire = !retiring_ && !copying_.empty() && (ready.borrows || !is_for_borrower);
+  if (ready.reads && !filling_.empty() && !(is_for_borrower && can_retire)) return take_read();
   return can_retire ? take_retirement() : Task{};
 }
 
@@ -141,41 +148,47 @@ OpenWindow& SlotPool::start_window() {
     open.portions.push_back({free_slots_[device].back()});
     free_slots_[device].pop_back();
   }
-  open.is_cut = open.read_in_place = open.is_staged = false;
+  open.is_cut = open.read_in_place = false;
+  open.borrowed_bytes = 0;
   advance(open, State::unused, window.from_scratch ? State::parked : State::reading);
   return open;
 }
 
-void SlotPool::queue_reads(OpenWindow& open) {
-  const Window& window = run_.schedule.windows[open.index];
-  // One request to a device's memory covers all that the device wants of the window.
-  open.untaken =
-      run_.settings.path == Path::direct ? std::span(&window.stored, 1) : run_.schedule.stretches_of(window);
-  for (const Range stretch : open.untaken) open.reads_left += reads_of(run_, open, stretch);
+void SlotPool::queue_reads(OpenWindow& open, std::span<const Range> stretches) {
+  open.untaken = stretches;
+  for (const Range stretch : stretches) open.reads_left += reads_of(run_, open, stretch);
   filling_.push_back(&open);
 }
 
-void SlotPool::decline(const Task& task) {
+void SlotPool::read_rest(const Task& task, std::uint64_t borrowed_bytes) {
   const std::lock_guard lock(mutex_);
-  queue_reads(*task.window);
+  OpenWindow& open = *task.window;
+  const Range stored = run_.schedule.windows[open.index].stored;
+  open.borrowed_bytes = borrowed_bytes;
+  open.unborrowed = {stored.begin + borrowed_bytes, stored.end};
+  if (borrowed_bytes > 0) ++open.reads_left;
+  if (open.unborrowed.size() == 0) return;
+  queue_reads(open, {&open.unborrowed, 1});
   changed_.notify_all();
 }
 
-void SlotPool::let_others_copy(bool may) {
+void SlotPool::end_borrowing() {
   const std::lock_guard lock(mutex_);
-  if (std::exchange(others_copy_, may) != may) changed_.notify_all();
+  is_borrowing_ = false;
+  changed_.notify_all();
 }
 
 void SlotPool::finish(const Task& task) {
   const std::lock_guard lock(mutex_);
   OpenWindow& open = *task.window;
   if (task.kind == Task::Kind::read || task.kind == Task::Kind::borrow) {
-    if (task.kind == Task::Kind::read && --open.reads_left > 0) return;
+    if (--open.reads_left > 0) return;
     advance(open, State::reading, State::parked);
     parked_.push_back(&open);  // its thread asks for work next, so nobody is woken
   } else if (task.kind == Task::Kind::deliver) {
     advance(open, State::delivering, State::copying);
     copying_.push_back(&open);
+    if (is_borrowing_) changed_.notify_all();
   } else {
     retire(open);
   }
@@ -195,7 +208,7 @@ void SlotPool::retire(OpenWindow& open) {
   std::uint32_t complete = windows_complete_;
   while (complete < done_.size() && done_[complete]) seconds_[++complete] = clock_.seconds();
   windows_complete_ = complete;
-  if (!parked_.empty() || complete == done_.size() || others_copy_ || borrower_waits_) changed_.notify_all();
+  if (!parked_.empty() || complete == done_.size()) changed_.notify_all();
 }
 
 }  // namespace fst

@@ -42,11 +42,12 @@ class SlotPool {
 
   void finish(const Task& task);
 
-  /// Ends a borrowing task whose window must be read after all.
-  void decline(const Task& task);
+  /// Has threads read what the borrower leaves of its task's window. With no bytes borrowed, that ends the
+  /// task.
+  void read_rest(const Task& task, std::uint64_t borrowed_bytes);
 
-  /// Whether other threads may read windows that the borrower could take. At first they may not.
-  void let_others_copy(bool may);
+  /// From now on the borrower is a thread like any other.
+  void end_borrowing();
 
   /// How many of the first windows are complete; they finish in any order.
   [[nodiscard]] std::uint32_t windows_complete() const { return windows_complete_; }
@@ -64,7 +65,7 @@ class SlotPool {
   [[nodiscard]] bool can_start_window() const;
   [[nodiscard]] bool can_deliver(const OpenWindow& open) const;
   OpenWindow& start_window();
-  void queue_reads(OpenWindow& open);
+  void queue_reads(OpenWindow& open, std::span<const Range> stretches);
   void retire(OpenWindow& open);
 
   const Run& run_;
@@ -79,8 +80,7 @@ class SlotPool {
   std::vector<OpenWindow*> parked_;
   std::deque<OpenWindow*> copying_;
   std::deque<OpenWindow*> filling_;  ///< those with reads that no thread has taken
-  bool others_copy_ = false;
-  bool borrower_waits_ = false;
+  bool is_borrowing_;
   bool retiring_ = false;
   std::uint32_t next_window_ = 0;
   std::vector<bool> done_;

@@ -68,17 +68,17 @@ std::uint64_t unpack(const Run& run, const OpenWindow& open, const Portion& port
   const FrameTable& table = *run.catalog.frames_of(window.file);
   const Slot& slot = *portion.slot;
   const bool crosses_bus = run.settings.path == Path::bus;
-  const bool uploads = crosses_bus && !open.is_staged;
   const std::byte* stored = first_byte_read(run, open, portion);
   std::byte* staging = run.staging(slot.device, slot.index);
   FST_ASSERT(!crosses_bus || window.stored.size() <= run.sizes.staging_bytes);
   std::uint64_t bytes_sent = 0;
   std::vector<Frame> frames;
   for (const auto [first, end] : portion.frames) {
-    const std::uint64_t from = table.start_of(first) - window.stored.begin;
-    if (const std::uint64_t bytes = table.start_of(end) - table.start_of(first); uploads) {
-      slot.queue->upload(staging + from, stored + from, bytes);
-      bytes_sent += bytes;
+    const Range unsent{std::max(table.start_of(first) - window.stored.begin, open.borrowed_bytes),
+                       table.start_of(end) - window.stored.begin};
+    if (crosses_bus && unsent.begin < unsent.end) {
+      slot.queue->upload(staging + unsent.begin, stored + unsent.begin, unsent.size());
+      bytes_sent += unsent.size();
     }
     for (std::uint64_t index = first; index < end; ++index) {
       Frame& frame = frames.emplace_back(table.frame(index));

@@ -31,22 +31,22 @@ class Worker {
   std::uint64_t work(const std::stop_token& stop) {
     while (!stop.stop_requested()) {
       const bool has_no_reads = in_flight_ == 0 && arrived_ == nullptr;
-      const bool has_loan = borrower_ && borrower_->has_loan();
+      const bool is_sending = borrower_ && borrower_->is_sending();
       const Task task = pool_.next({.reads = in_flight_ < run_.sizes.depth,
-                                    .borrows = borrower_ && borrower_->is_willing(),
-                                    .waits = has_no_reads && !has_loan},
+                                    .borrows = borrower_.has_value(),
+                                    .waits = has_no_reads && !is_sending},
                                    stop);
       if (task.kind == Task::Kind::read) {
         read(task);
         // Only now, since a disk that finishes its reads in batches would stand idle during the CRC.
         if (arrived_ != nullptr) close(*std::exchange(arrived_, nullptr));
       } else if (task.kind == Task::Kind::borrow) {
-        bytes_sent_ += borrower_->borrow(task);
+        borrow(task, *borrower_, stop);
       } else if (task.kind == Task::Kind::deliver) {
         deliver_window(task);
       } else if (task.kind == Task::Kind::retire) {
         retire(task);
-      } else if (has_loan) {
+      } else if (is_sending) {
         borrower_->settle();
       } else if (arrived_ != nullptr) {
         close(*std::exchange(arrived_, nullptr));
@@ -107,6 +107,16 @@ class Worker {
     }
   }
 
+  /// The last window's kernels are queued before this one's upload, so as to be done before it is unpinned.
+  void borrow(const Task& task, Borrower& borrower, const std::stop_token& stop) {
+    if (!borrower.pin(task)) return;
+    borrower.settle();
+    Task other = pool_.next({.borrows = true}, stop);
+    for (; other.kind == Task::Kind::retire; other = pool_.next({.borrows = true}, stop)) retire(other);
+    if (other.kind == Task::Kind::deliver) deliver_window(other);
+    bytes_sent_ += borrower.send();
+  }
+
   void close(Chunk& chunk) {
     OpenWindow& open = *chunk.task.window;
     if (chunk.landed == chunk.final_place) open.read_in_place = true;
@@ -121,7 +131,7 @@ class Worker {
   void deliver_window(const Task& task) {
     const Window& window = run_.schedule.windows[task.window->index];
     cut_once(run_, ledger_, *task.window);
-    const bool was_read = !window.from_scratch && !task.window->is_staged;
+    const bool was_read = !window.from_scratch && !is_wholly_borrowed(run_, *task.window);
     bytes_sent_ += deliver(run_, ledger_, *task.window);
     pool_.finish(task);
     // Last, since unmapping interrupts every other thread, and the slots needn't wait for that.

@@ -210,10 +210,7 @@ class WindowCutter {
   [[nodiscard]] std::uint64_t limit_from(std::uint64_t offset) const {
     if (frames_ == nullptr) {
       const std::uint64_t span = limits_.window_bytes * (limits_.gathers ? sparsest_window : 1);
-      // Windows that are borrowed are large, and quickest to pin as whole huge pages.
-      const bool is_large = !limits_.gathers && span >= 16 * huge_page_bytes;
-      return round_down(offset, is_large ? huge_page_bytes : read_alignment) +
-             std::min(span, limits_.stored_bytes);
+      return round_down(offset, read_alignment) + std::min(span, limits_.stored_bytes);
     }
     const std::uint64_t first = offset / frame_bytes;
     std::uint64_t end = std::min(frames_->count(), first + divide_up(limits_.window_bytes, frame_bytes));
