@@ -202,6 +202,7 @@ void bind_checkpoint(nb::module_& module) {
       .def_prop_ro("nbytes", [](T t) { return t.bytes; })
       .def_prop_ro("file", [](T t) { return path_to_python(t.file); })
       .def_prop_ro("offset", [](T t) { return t.file_offset; })
+      .def_prop_ro("packed", [](T t) { return t.packed; })
       .def_prop_ro("rank", [](T t) { return t.rank; })
       .def("__repr__", [](T t) {
         return fmt::format("<fstload.StoredTensor {} {} {} in {}>", quote(t.name), name_of(t.dtype),

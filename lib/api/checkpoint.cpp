@@ -33,7 +33,7 @@ std::vector<StoredTensor> Checkpoint::tensors() const {
   tensors.reserve(catalog.tensors.size());
   for (const SourceTensor& tensor : catalog.tensors) {
     tensors.push_back({tensor.name, tensor.dtype, tensor.shape, tensor.rank, catalog.files[tensor.file].path,
-                       tensor.offset, tensor.bytes});
+                       tensor.offset, tensor.bytes, catalog.packed.contains(tensor.file)});
   }
   return tensors;
 }

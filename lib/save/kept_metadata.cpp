@@ -1,6 +1,7 @@
 #include "save/kept_metadata.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "checkpoint/listing.hpp"
 #include "save/saved_config.hpp"
@@ -54,6 +55,23 @@ std::vector<MetadataEntry> kept_metadata(const Catalog& catalog, const Layout& l
     diagnostics.warn("metadata-left-out",
                      fmt::format("The saved files lack the metadata {}, as a file keeps at most {} of it.",
                                  list_names(too_large), format_bytes(kept_metadata_limit)));
+  }
+  return kept;
+}
+
+std::multimap<unsigned, MetadataEntry> kept_vllm_metadata(const Catalog& catalog, const Layout& layout,
+                                                          const Options& options) {
+  std::multimap<unsigned, MetadataEntry> kept;
+  const bool changes_values =
+      std::ranges::any_of(layout.conversions, [](Conversion each) { return each != Conversion::none; });
+  if (!keeps_saved_ranks(catalog, options) || changes_values) return kept;
+  std::optional<unsigned> rank;
+  for (const SourceTensor& tensor : catalog.tensors) {
+    const auto& entries = catalog.metadata[tensor.file];
+    if (std::exchange(rank, tensor.rank) == tensor.rank || !entries) continue;
+    for (const MetadataEntry& entry : *entries) {
+      if (entry.name.starts_with("fst.vllm.")) kept.emplace(tensor.rank, entry);
+    }
   }
   return kept;
 }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
-#include <set>
 
 #include "checkpoint/paths.hpp"
 #include "checkpoint/second_name.hpp"
@@ -69,24 +68,26 @@ std::string true_index(const Layout& layout, const SavedSet& set) {
 void add_indexes(const Layout& layout, const Convention& convention, const SavedSet& set,
                  std::vector<ModelFile>& files) {
   using Contents = Convention::Contents;
+  constexpr std::string_view only_fst = "only-fst-can-load-this-folder.safetensors";
   const auto add = [&](std::string_view name, std::string text) {
     files.push_back({.name = std::string(name), .text = std::move(text)});
   };
   if (convention.packed) {
-    // These also tell a later save which indexes and names to restore.
-    std::set<std::string> guards{std::string(model_index)};
-    if (convention.contents == Contents::whole || convention.source == Convention::Source::adapter)
-      guards.insert(convention.needs_one_file() ? index_in_place_of(convention.entry)
-                                                : std::string(convention.entry));
-    if (convention.contents == Contents::partial) guards.emplace(partial_index);
-    for (const std::string& name : guards)
-      add(name, guard_index("this-folder-is-packed-and-only-fst-can-load-it.safetensors"));
+    // The guards also tell a later save, and the Python package, what a plain save would have been.
+    const std::string guard = guard_index(convention.contents == Contents::whole
+                                              ? "this-model-is-packed-and-only-fst-can-load-it.safetensors"
+                                              : only_fst);
+    add(model_index, guard);
+    if (convention.entry == diffusers_index) add(diffusers_index, guard);
+    if (convention.entry == adapter_file || convention.entry == mistral_file)
+      add(index_in_place_of(convention.entry), guard);
+    if (convention.contents == Contents::partial) add(partial_index, guard);
     return;
   }
   if (convention.contents == Contents::ranks) {
     add(model_index, guard_index("vllm-cannot-load-this-folder-use-fst-vllm-shard.safetensors"));
   } else if (convention.contents != Contents::whole) {
-    add(model_index, guard_index("only-fst-can-load-this-folder.safetensors"));
+    add(model_index, guard_index(only_fst));
   }
   if (convention.needs_one_file()) return;
   if (convention.contents == Contents::whole) add(convention.entry, true_index(layout, set));

@@ -107,6 +107,7 @@ SavedSet::SavedSet(const Catalog& catalog, const Layout& layout, const Options& 
                    std::uint64_t part_bytes)
     : layout_(layout),
       kept_metadata_(kept_metadata(catalog, layout, diagnostics_)),
+      vllm_metadata_(kept_vllm_metadata(catalog, layout, options)),
       shared_metadata_{.tp = layout.tp,
                        .settings = settings_text(catalog, layout, options),
                        .vllm_layout = has_vllm_layout(catalog, layout),
@@ -162,6 +163,8 @@ std::string SavedSet::header(const SavedFile& saved_file, std::span<const std::u
 
   std::vector<MetadataEntry> metadata = kept_metadata_;
   std::ranges::move(entries_of(saved), std::back_inserter(metadata));
+  for (auto [entry, end] = vllm_metadata_.equal_range(saved_file.rank); entry != end; ++entry)
+    metadata.push_back(entry->second);
   std::vector<HeaderEntry> tensors;
   for (const std::uint32_t index : saved_file.outputs) {
     const Output& output = layout_.outputs[index];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -61,8 +62,9 @@ class SavedSet {
   const Layout& layout_;
   Diagnostics diagnostics_;
   std::vector<MetadataEntry> kept_metadata_;
-  SaveMetadata shared_metadata_;         ///< without what differs from file to file
-  std::optional<OriginFinder> origins_;  ///< absent if the ranks can't or needn't be merged
+  std::multimap<unsigned, MetadataEntry> vllm_metadata_;  ///< by rank
+  SaveMetadata shared_metadata_;                          ///< without what differs from file to file
+  std::optional<OriginFinder> origins_;                   ///< absent if the ranks can't or needn't be merged
   std::vector<SavedFile> saved_files_;
   std::vector<SavedPlace> places_;
 };

@@ -71,7 +71,10 @@ class StoredTensor:
     def file(self) -> str: ...
     @property
     def offset(self) -> int:
-        """Of its first byte, from the start of the file."""
+        """Of its first byte, from the start of the file or, if that is packed, of its unpacked data."""
+    @property
+    def packed(self) -> bool:
+        """Whether its file is."""
     @property
     def rank(self) -> int:
         """In a folder of saved ranks; otherwise 0."""

@@ -15,7 +15,7 @@ from transformers.models.auto.auto_factory import _get_model_class
 from fstload import _core
 from fstload._checkpoint import Checkpoint, Transfer
 from fstload._dtypes import array_shape, stored_name
-from fstload._engine.files import is_plain
+from fstload._engine.files import is_guarded, is_plain
 from fstload._errors import CheckpointError, UsageError
 from fstload._options import OPENING, READING, Path, device_in_torch
 from fstload._torch_memory import empty, torch_device, torch_dtype
@@ -70,7 +70,7 @@ def from_pretrained(cls: Any, path: Path, *arguments: Any, device: Any = None, *
 def _as_transformers_reads(checkpoint: Checkpoint, folder: str, options: dict[str, Any]) -> Checkpoint:
     """Where fst's choice in a folder is not transformers', a model would get other weights, or none."""
     metadata = checkpoint.metadata or {}
-    if "fst.version" in metadata and (not is_plain(metadata) or _is_guarded(folder)):
+    if "fst.version" in metadata and (not is_plain(metadata) or is_guarded(folder)):
         raise UsageError(
             f"{folder} holds ranks, fused tensors or only a part of a model, so transformers would make up "
             "weights. Give the original checkpoint, or a whole save of it."
@@ -78,15 +78,6 @@ def _as_transformers_reads(checkpoint: Checkpoint, folder: str, options: dict[st
     single = os.path.join(folder, _SINGLE_FILE)
     has_both = os.path.isfile(single) and os.path.isfile(os.path.join(folder, _INDEX))
     return Checkpoint(single, **options) if has_both and not options.get("variant") else checkpoint
-
-
-def _is_guarded(folder: str) -> bool:
-    """A save that is no whole model has an index whose one tensor has no name."""
-    try:
-        with open(os.path.join(folder, _INDEX), "rb") as file:
-            return "" in json.load(file)["weight_map"]
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
 
 
 class _Weights:

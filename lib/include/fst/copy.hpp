@@ -22,6 +22,7 @@ struct StoredTensor {
   std::string_view file;
   std::uint64_t file_offset = 0;
   std::uint64_t bytes = 0;
+  bool packed = false;  ///< its file is, so that `file_offset` counts from the start of the unpacked data
 };
 
 /// A view of a stored tensor, and the memory that it is to be copied to.

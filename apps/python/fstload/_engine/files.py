@@ -1,13 +1,18 @@
 """Opens the files that an engine chose. Engines overlook most missing weights, so gaps are refused here."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatch
 from typing import Any
 
 import fstload
 
-RANK_FILE = re.compile(r"model-(?:rank|pp-([0-9]+)-tp)-([0-9]+)-part-[0-9]+\.safetensors")
+RANK_FILE = re.compile(r"model-(?:rank|pp-([0-9]+)-tp)-([0-9]+)-part-[0-9]+\.(?:safetensors|fstpack)")
+PACKED = ".fstpack"
+_PACKED_MODEL_GUARD = "this-model-is-packed-and-only-fst-can-load-it.safetensors"
+_USUAL_NAMES = ("model.safetensors", "model-00001-of-00002.safetensors")
 _NUMBERED = re.compile(r"(.*)-[0-9]+-of-([0-9]+)\.safetensors")
 
 
@@ -38,6 +43,42 @@ def open_files(
                 f"{unlisted[0]!r}, which {path} holds. Mend the index, or remove the stale copy."
             )
     return indexed, [index]
+
+
+def open_packed(
+    folder: str, patterns: Sequence[str] | None, options: Mapping[str, Any]
+) -> fstload.Checkpoint | None:
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    is_wanted = patterns is None or any(fnmatch(name, each) for name in _USUAL_NAMES for each in patterns)
+    if not is_wanted or not any(name.endswith(PACKED) for name in names):
+        return None
+    checkpoint = fstload.open(folder, **options)
+    if not any(file.endswith(PACKED) for file in checkpoint.files):
+        return None  # Ordinary weights beside packed ones come first.
+    _refuse_ranks_among(checkpoint.files, options)
+    if is_guarded(folder):
+        raise fstload.UsageError(
+            f"{folder} holds only a part of a model, or one that only fst can read, so the engine would make up "
+            "weights. Give the original checkpoint, or a whole save of it."
+        )
+    if "consolidated.safetensors.index.json" in names:
+        raise fstload.UsageError(
+            f"{folder} is packed from Mistral's own format, which engines recognise only by the names of its "
+            "files. Save it again without --pack, or pack the model's Hugging Face files."
+        )
+    return checkpoint
+
+
+def is_guarded(folder: str) -> bool:
+    """A save that is no whole model has an index whose one tensor has no name.
+
+    So has a packed one that is whole, but it names another missing file.
+    """
+    try:
+        with open(os.path.join(folder, "model.safetensors.index.json"), "rb") as file:
+            return bool(json.load(file)["weight_map"][""] != _PACKED_MODEL_GUARD)
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
 
 
 def is_plain(metadata: Mapping[str, str]) -> bool:

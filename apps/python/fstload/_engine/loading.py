@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 import fstload
-from fstload._engine.files import open_files
+from fstload._engine.files import open_files, open_packed
 from fstload._engine.options import Options
 from fstload._engine.summary import summary
 from fstload._recording import Recorder, Totals
+from fstload._recording.unpacked import checked_on_cpu
 
 
 class Loading:
@@ -52,6 +53,16 @@ class Loading:
         self.check(model, paths, self._options.opening)
         return checkpoint
 
+    def open_packed(self, model: str, folder: str, patterns: Sequence[str] | None = None) -> fstload.Checkpoint | None:
+        """The packed model in a local folder, where an engine would find no weights. None if there is none.
+
+        `patterns` are those by which the model chooses among its files, if it does.
+        """
+        checkpoint = open_packed(folder, patterns, self._options.opening)
+        if checkpoint is not None:
+            self.check(model, [folder], self._options.opening)
+        return checkpoint
+
     def tensors(self, checkpoint: fstload.Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
         if self._recorder is None:
             self._check_stored_checksums(checkpoint, set(checkpoint.tensors))
@@ -78,13 +89,7 @@ class Loading:
         )
 
     def _stream(self, paths: Sequence[str], options: dict[str, Any]) -> dict[str, Any]:
-        # This pass goes to the CPU, which GDS can't, and it exists to take checksums.
-        reading = {
-            name: value
-            for name, value in self._reading.items()
-            if name != "verify" and (name, value) != ("io", "gds")
-        }
-        return fstload.load(paths, "cpu", stream=True, **reading, **options).report
+        return fstload.load(paths, "cpu", stream=True, **checked_on_cpu(self._reading), **options).report
 
     def _check_stored_checksums(self, checkpoint: fstload.Checkpoint, names: set[str]) -> None:
         """A transfer checks them as it copies, which leaves those of the tensors that PyTorch read."""
@@ -92,6 +97,7 @@ class Loading:
             return
         by_file = defaultdict(list)
         for name in names:
-            by_file[checkpoint.tensors[name].file].append(name)
+            if not checkpoint.tensors[name].packed:  # A transfer has read those.
+                by_file[checkpoint.tensors[name].file].append(name)
         for file, names_in_file in by_file.items():
             self._stream([file], self._options.opening | {"names": names_in_file})

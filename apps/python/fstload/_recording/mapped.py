@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -20,33 +20,32 @@ _torch_types: dict[str, torch.dtype] = {}
 _MADE_TOGETHER = 64
 
 
+def names_by_file(checkpoint: Checkpoint) -> Iterator[list[str]]:
+    """Where two tensors fill the same memory the later one counts, so the order is the one that engines read
+    in: by file, with the numbers in their names compared as numbers, and then by name.
+    """
+    by_file: dict[str, list[str]] = defaultdict(list)
+    for name, stored in checkpoint.tensors.items():
+        by_file[stored.file].append(name)
+    return (sorted(by_file[file]) for file in sorted(by_file, key=_numbered))
+
+
 def mapped_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
-    return chain.from_iterable(mapped_groups(checkpoint))
+    for names in names_by_file(checkpoint):
+        yield from chain.from_iterable(mapped_groups(checkpoint, names))
 
 
 def mapped_groups(
-    checkpoint: Checkpoint, on_mapping: Callable[[object], None] = lambda _: None
+    checkpoint: Checkpoint, names: Sequence[str], on_mapping: Callable[[object], None] = lambda _: None
 ) -> Iterator[list[tuple[str, torch.Tensor]]]:
-    """Each tensor has a storage of its own in a private mapping, so writing to one changes no file.
-
-    Where two tensors fill the same memory the later one counts, so the order is the one that engines read in:
-    by file, with the numbers in their names compared as numbers, and then by name.
-    """
-    by_file: dict[str, list[str]] = defaultdict(list)
+    """Of one file. Each tensor has a storage of its own in a private mapping, so writing changes no file."""
     tensors = checkpoint.tensors
-    for name, stored in tensors.items():
-        by_file[stored.file].append(name)
-    for file in sorted(by_file, key=_numbered):
+    with unobserved():
+        on_mapping(mapping := _map(tensors[names[0]].file))
+    for start in range(0, len(names), _MADE_TOGETHER):
         with unobserved():
-            on_mapping(mapping := _map(file))
-        names = sorted(by_file[file])
-        for start in range(0, len(names), _MADE_TOGETHER):
-            with unobserved():
-                group = [
-                    (name, _tensor_in(mapping, tensors[name]))
-                    for name in names[start : start + _MADE_TOGETHER]
-                ]
-            yield group
+            group = [(name, _tensor_in(mapping, tensors[name])) for name in names[start : start + _MADE_TOGETHER]]
+        yield group
 
 
 def mapped_tensor(stored: StoredTensor) -> torch.Tensor:

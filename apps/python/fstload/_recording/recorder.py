@@ -12,8 +12,9 @@ import torch
 
 from fstload import Checkpoint
 from fstload._recording.interception import intercept, unobserved
-from fstload._recording.mapped import mapped_groups, mapped_tensor
+from fstload._recording.mapped import mapped_groups, mapped_tensor, names_by_file
 from fstload._recording.queue import Copy, CopyQueue
+from fstload._recording.unpacked import Unpacker
 from fstload._recording.views import View, through_clone
 
 # Loaders write single scales and shapes several times over, and compare them in between. Each time would make
@@ -71,6 +72,8 @@ class Recorder:
     - Before anything else uses memory that copies are owed to, they are completed.
     - A clone, such as `contiguous` and `to` make, is mostly a step on the way to a parameter, so its copies
       come from the checkpoint too. It is filled before anything else uses it, or if it is kept.
+
+    The tensors of a packed file map nothing, and are themselves filled by the last rule.
     """
 
     def __init__(self, options: Mapping[str, Any], defers_clones: bool = True) -> None:
@@ -85,13 +88,19 @@ class Recorder:
         self._used: set[int] = set()
         self._clones: dict[int, _Clone] = {}
         self._owed: dict[int, torch.Tensor] = {}
+        self._unpacker = Unpacker(options, self._forget_source)
+        self._is_recording = False
 
     def tensors(self, checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
-        for group in mapped_groups(checkpoint, self._mappings.append):
-            for name, tensor in group:
-                if address := _address_of(tensor):
-                    self._sources[address] = _Source(checkpoint, name, tensor.dtype)
-            yield from group
+        for names in names_by_file(checkpoint):
+            if checkpoint.tensors[names[0]].packed:
+                yield from self._unpacked_tensors(checkpoint, names)
+                continue
+            for group in mapped_groups(checkpoint, names, self._mappings.append):
+                for name, tensor in group:
+                    if address := _address_of(tensor):
+                        self._sources[address] = _Source(checkpoint, name, tensor.dtype)
+                yield from group
         # Code that finishes the parameters after its loop may use a kernel whose reads we can't see.
         with unobserved():
             self._complete_copies()
@@ -99,12 +108,15 @@ class Recorder:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Every copy is complete and verified when the block ends. If it raises, the copying has stopped."""
+        self._is_recording = True
         try:
             with intercept(self), _no_full_collections():
                 yield
             self._catch_up()
             self.totals.reports += [queue.report for queue in self._queues.values()]
         finally:
+            self._is_recording = False
+            self._unpacker.close()
             for queue in self._queues.values():
                 queue.close()
             for state in (self._queues, self._sources, self._mappings, self._used, self._clones, self._owed):
@@ -167,12 +179,25 @@ class Recorder:
         elif address in self._clones:
             self._fill(self._clones.pop(address))
         elif address in self._sources:
+            self._unpacker.fill(address)
             self._used.add(address)
             self._count_unrecorded(*self._sources[address][:2], tensor.nbytes)
 
     def before_hand_over(self) -> None:
         self.stop_deferring()
         self.totals.handed_over = True
+
+    def _unpacked_tensors(self, checkpoint: Checkpoint, names: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in self._unpacker.tensors(
+            checkpoint, names, lambda: self._is_recording and self._defers, _LARGEST_SCALAR_BYTES
+        ):
+            if address := _address_of(tensor):
+                self._sources[address] = _Source(checkpoint, name, tensor.dtype)
+            yield name, tensor
+
+    def _forget_source(self, address: int) -> None:
+        self._sources.pop(address, None)
+        self._used.discard(address)
 
     def _origin_of(
         self, tensor: torch.Tensor, shape: Sequence[int]
@@ -193,6 +218,7 @@ class Recorder:
     def _catch_up(self) -> None:
         while self._clones:
             self._fill(self._clones.popitem()[1])
+        self._unpacker.fill_all()
         self._complete_copies()
 
     def _complete_copies(self) -> None:
@@ -211,7 +237,8 @@ class Recorder:
     def _copy_with_torch(self, checkpoint: Checkpoint, copy: Copy) -> None:
         name, destination, offset, shape, strides, dtype = copy
         # From a new mapping, since the code may have changed its own tensor in the meantime.
-        whole = mapped_tensor(checkpoint.tensors[name])
+        stored = checkpoint.tensors[name]
+        whole = self._unpacker.read(checkpoint, [name])[name] if stored.packed else mapped_tensor(stored)
         view = torch.empty(0, dtype=dtype or whole.dtype, device="cpu")
         view.set_(whole.untyped_storage(), offset, shape, strides)
         with torch.inference_mode():  # in which any tensor may be written, whichever mode it was made in

@@ -1,6 +1,7 @@
 """vLLM's default loader, with fst doing the reading."""
 
 import copy
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -75,6 +76,9 @@ class FstLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def _checked_checkpoint(self, source: Any) -> fstload.Checkpoint | None:
         name = source.model_or_path
+        local = os.path.join(name, source.subfolder or "")
+        if packed := self._loading.open_packed(name, local, source.allow_patterns_overrides):
+            return packed
         folder, files, are_safetensors, *_ = self._prepare_weights(
             name, source.subfolder, source.revision, source.fall_back_to_pt, source.allow_patterns_overrides
         )

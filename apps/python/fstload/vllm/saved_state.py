@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader import ShardedStateLoader
 
 import fstload
-from fstload._engine.files import RANK_FILE, is_plain
+from fstload._engine.files import PACKED, RANK_FILE, is_plain
 from fstload._recording import Recorder
 from fstload.vllm.shard_files import digest
 from fstload.vllm.versions import installed_version
@@ -53,7 +53,7 @@ def _rank_files(folder: str) -> dict[tuple[int, int], list[str]]:
     for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
         if match := RANK_FILE.fullmatch(name):
             files[int(match[1] or 0), int(match[2])].append(os.path.join(folder, name))
-        elif name.endswith(".safetensors"):
+        elif name.endswith((".safetensors", PACKED)):
             return {}
     return dict(files)
 
@@ -120,7 +120,7 @@ class SavedState:
                 f"{self.folder} was cut by fst-load's own rules, which need not be this vLLM's. {_REMEDY}"
             )
         expected = {"fst.tp": str(get_tp_group().world_size)}
-        # Shards that were saved again have lost these keys, and so are refused.
+        # Shards that were converted have lost these keys, and so are refused.
         if "fst.vllm.format" in metadata or "fst-vllm-shard" in metadata.get("fst.settings", ""):
             expected |= layout_of(model)
         for key, value in expected.items():

@@ -17,7 +17,7 @@ import fstload
 # Other methods choose their parameters' form by the GPU's kernels, which can't be known without the GPU.
 _PORTABLE_QUANTIZATIONS = (None, "fp8")
 _EXPERT_ALIGNMENT = 128
-_WEIGHTS = (".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json", ".pt", ".pth", ".gguf")
+_WEIGHTS = (".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json", ".pt", ".pth", ".gguf", ".fstpack")
 # vLLM's default loader would pass over experts under their own names without a word. This index stops it.
 _GUARD_INDEX = (
     '{"weight_map": {"": "serve-these-shards-with-load-format-fst-or-sharded_state.safetensors"}}\n'
@@ -34,7 +34,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--dtype", default="auto", help="as vLLM's")
     parser.add_argument("--trust-remote-code", action="store_true", help="as vLLM's")
     parser.add_argument("--check", metavar="MANIFEST", help="check the checkpoint against this first")
-    parser.add_argument("--part-bytes", type=int, default=5_000_000_000, help="the most data in one file")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--pack", action="store_true", help="compress without loss, for --load-format fst only")
+    form.add_argument("--part-bytes", type=int, default=5_000_000_000, help="the most data in one file")
     options = parser.parse_args(arguments)
     if options.tp < 1:
         parser.error("--tp must be 1 or more")
@@ -65,12 +67,18 @@ def _write_folder(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}.fst-staging-", dir=folder.parent) as hidden:
         staging = Path(hidden) / "ranks"
         staging.mkdir()
+        packed = Path(hidden) / "packed"
         identity = None
         for rank in range(options.tp):
             config, identity = _write_rank(options, rank, staging, identity)
             gc.collect()  # The model's files take as much room as its shard.
+            if options.pack:
+                _pack_rank(rank, staging, packed)
+        if options.pack:
+            staging = packed
+        else:
+            (staging / "model.safetensors.index.json").write_text(_GUARD_INDEX)
         _copy_model_files(config.model_config, staging)
-        (staging / "model.safetensors.index.json").write_text(_GUARD_INDEX)
         staging.rename(folder)
 
 
@@ -127,6 +135,12 @@ def _write_rank(
     }
     write_rank(folder, rank, state, metadata | layout, options.part_bytes)
     return config, identity
+
+
+def _pack_rank(rank: int, plain: Path, packed: Path) -> None:
+    fstload.load(plain, "cpu", rank=rank, stream=True, save=packed, pack=True)
+    for file in plain.iterdir():
+        file.unlink()
 
 
 def _refuse_unwritten_weights(model: Any, options: argparse.Namespace) -> None:
