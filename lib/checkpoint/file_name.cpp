@@ -59,6 +59,7 @@ std::optional<std::array<unsigned, Count>> labelled_numbers(std::string_view nam
 }  // namespace
 
 std::optional<WeightsName> classify_name(const std::string& name, std::string_view wanted_variant) {
+  if (name == packed_stopper) return std::nullopt;
   if (rank_part_in(name) || stage_part_in(name)) return WeightsName{name, false, std::string(ranks_variant)};
   std::string base = lower(name);
   const auto erase = [&](std::string_view word) {

@@ -14,6 +14,9 @@ constexpr std::string_view default_variant = "default";
 constexpr std::string_view adapter_variant = "adapter";
 constexpr std::string_view ranks_variant = "ranks";
 
+/// Not weights, but a note in a packed folder that other loaders stumble over.
+constexpr std::string_view packed_stopper = "packed-weights-are-not.safetensors";
+
 /// The numbers in model-00002-of-00005.safetensors.
 struct ShardNumber {
   std::string before;  ///< "model-"

@@ -18,6 +18,7 @@ namespace {
 
 constexpr std::uint64_t edited_config_limit = 16 * MiB;
 constexpr std::size_t most_left_out_shown = 200;
+constexpr std::string_view only_fst_file = "only-fst-can-load-this-folder.safetensors";
 
 /// Gives the contents a piece at a time, and stops if `take` returns false.
 template <class Take>
@@ -52,6 +53,8 @@ std::string guard_index(std::string_view missing_file) {
   return json.key("weight_map").begin_object().field("", missing_file).finish();
 }
 
+/// Packed tensors are said to be in a missing file, which stops every other loader. They are listed all the
+/// same, since engines look here to learn which layers a model has.
 std::string true_index(const Layout& layout, const SavedSet& set) {
   std::uint64_t total_size = 0;
   for (const SavedFile& file : set.saved_files()) total_size += file.data_bytes;
@@ -59,7 +62,7 @@ std::string true_index(const Layout& layout, const SavedSet& set) {
   json.begin_object().key("metadata").begin_object().field("total_size", total_size).end();
   json.key("weight_map").begin_object();
   for (const SavedFile& file : set.saved_files()) {
-    const std::string file_name = file.file_name();
+    const std::string file_name = file.packed ? "packed-so-" + std::string(only_fst_file) : file.file_name();
     for (const std::uint32_t output : file.outputs) json.field(layout.outputs[output].name, file_name);
   }
   return json.finish();
@@ -68,30 +71,43 @@ std::string true_index(const Layout& layout, const SavedSet& set) {
 void add_indexes(const Layout& layout, const Convention& convention, const SavedSet& set,
                  std::vector<ModelFile>& files) {
   using Contents = Convention::Contents;
-  constexpr std::string_view only_fst = "only-fst-can-load-this-folder.safetensors";
   const auto add = [&](std::string_view name, std::string text) {
     files.push_back({.name = std::string(name), .text = std::move(text)});
   };
-  if (convention.packed) {
-    // The guards also tell a later save, and the Python package, what a plain save would have been.
-    const std::string guard = guard_index(convention.contents == Contents::whole
-                                              ? "this-model-is-packed-and-only-fst-can-load-it.safetensors"
-                                              : only_fst);
-    add(model_index, guard);
-    if (convention.entry == diffusers_index) add(diffusers_index, guard);
-    if (convention.entry == adapter_file || convention.entry == mistral_file)
-      add(index_in_place_of(convention.entry), guard);
-    if (convention.contents == Contents::partial) add(partial_index, guard);
-    return;
-  }
   if (convention.contents == Contents::ranks) {
     add(model_index, guard_index("vllm-cannot-load-this-folder-use-fst-vllm-shard.safetensors"));
   } else if (convention.contents != Contents::whole) {
-    add(model_index, guard_index(only_fst));
+    add(model_index, guard_index(only_fst_file));
   }
+  if (convention.packed && convention.contents == Contents::whole && convention.entry != model_index)
+    add(model_index, true_index(layout, set));
   if (convention.needs_one_file()) return;
   if (convention.contents == Contents::whole) add(convention.entry, true_index(layout, set));
   if (convention.contents == Contents::partial) add(partial_index, true_index(layout, set));
+}
+
+/// What stands in for the names that a plain save would have, and tells a later save to restore them.
+void add_packed_guards(const Convention& convention, std::vector<ModelFile>& files) {
+  const auto add_unless_there = [&](std::string name, std::string text) {
+    if (std::ranges::count(files, name, &ModelFile::name) == 0)
+      files.push_back({.name = std::move(name), .text = std::move(text)});
+  };
+  if (convention.entry == adapter_file || convention.entry == mistral_file)
+    add_unless_there(index_in_place_of(convention.entry), guard_index(only_fst_file));
+  if (convention.entry == diffusers_index)
+    add_unless_there(std::string(diffusers_index), guard_index(only_fst_file));
+  // With no safetensors file to find, vLLM and SGLang pass over the index, and take any of these for the
+  // model.
+  const auto is_pickle = [](const ModelFile& file) {
+    return file.name.find('/') == std::string::npos &&
+           (file.name.ends_with(".bin") || file.name.ends_with(".pt"));
+  };
+  if (std::ranges::any_of(files, is_pickle)) {
+    add_unless_there(
+        std::string(packed_stopper),
+        "This model's weights are packed, and only fst can load them. This file keeps other programs from\n"
+        "taking a .bin or .pt file for them.\n");
+  }
 }
 
 /// `transformers_weights` names the source's files, and transformers would look for no others.
@@ -151,6 +167,7 @@ ModelFiles choose_model_files(const Catalog& catalog, const Layout& layout, cons
     forget_weights_name(file);
   }
   add_indexes(layout, convention, set, files);
+  if (convention.packed) add_packed_guards(convention, files);
   std::ranges::sort(files, {}, &ModelFile::name);
 
   if (!left_out.empty()) {

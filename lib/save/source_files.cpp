@@ -144,6 +144,7 @@ class SourceSurvey {
 
   /// The save has its own index, and its own ranks.
   [[nodiscard]] bool is_replaced(const std::string& name) const {
+    if (name == packed_stopper) return true;
     const std::optional<WeightsName> weights = classify_name(name);
     return weights && (weights->is_index || (weights->variant == ranks_variant && catalog_.save_metadata));
   }

@@ -160,7 +160,8 @@ bool TargetFolder::replaces_all() const {
 
 /// Whether a file that this save doesn't write is an earlier save's, or would make a library misread it.
 bool TargetFolder::is_stale(const std::string& name, bool holds_a_save) const {
-  if (name == model_index || name == diffusers_index || name == partial_index) return true;
+  if (name == model_index || name == diffusers_index || name == partial_index || name == packed_stopper)
+    return true;
   const bool is_ours = is_marked_as_saved(path_, name);
   if (name == index_in_place_of(adapter_file) || name == index_in_place_of(mistral_file))
     return is_ours || holds_a_save;

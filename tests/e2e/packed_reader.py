@@ -21,7 +21,9 @@ def read_head(content):
     assert (signature, version) == (b"FSTPACK\n", 1)
     table = np.frombuffer(content, ENTRY, -(-data_bytes // FRAME), 32 + json_bytes)
     table_end = 32 + json_bytes + table.nbytes
-    assert zlib.crc32(content[16 : padded(table_end)]) == crc and not any(content[table_end : padded(table_end)])
+    assert zlib.crc32(content[16 : padded(table_end)]) == crc and not any(
+        content[table_end : padded(table_end)]
+    )
     return data_bytes, content[24 : 32 + json_bytes], table, padded(table_end)
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import fstload
 
 RANK_FILE = re.compile(r"model-(?:rank|pp-([0-9]+)-tp)-([0-9]+)-part-[0-9]+\.(?:safetensors|fstpack)")
-PACKED = ".fstpack"
-_PACKED_MODEL_GUARD = "this-model-is-packed-and-only-fst-can-load-it.safetensors"
+_PACKED = ".fstpack"
+# These hold no weights of the model.
+_BESIDE_WEIGHTS = ("adapter_model.safetensors", "packed-weights-are-not.safetensors")
 _USUAL_NAMES = ("model.safetensors", "model-00001-of-00002.safetensors")
 _NUMBERED = re.compile(r"(.*)-[0-9]+-of-([0-9]+)\.safetensors")
 
@@ -45,38 +46,46 @@ def open_files(
     return indexed, [index]
 
 
+def packed_weights(folder: str) -> list[str]:
+    """The folder's saved files, if any is packed. Nothing if it has other weights, since those come first."""
+    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    if not any(name.endswith(_PACKED) for name in names) or has_other_weights(names):
+        return []
+    return [os.path.join(folder, name) for name in names if RANK_FILE.fullmatch(name)]
+
+
+def has_other_weights(names: Sequence[str]) -> bool:
+    return any(
+        name.endswith(".safetensors") and name not in _BESIDE_WEIGHTS and not RANK_FILE.fullmatch(name)
+        for name in names
+    )
+
+
 def open_packed(
     folder: str, patterns: Sequence[str] | None, options: Mapping[str, Any]
 ) -> fstload.Checkpoint | None:
-    names = os.listdir(folder) if os.path.isdir(folder) else []
     is_wanted = patterns is None or any(fnmatch(name, each) for name in _USUAL_NAMES for each in patterns)
-    if not is_wanted or not any(name.endswith(PACKED) for name in names):
+    if not is_wanted or not (files := packed_weights(folder)):
         return None
-    checkpoint = fstload.open(folder, **options)
-    if not any(file.endswith(PACKED) for file in checkpoint.files):
-        return None  # Ordinary weights beside packed ones come first.
-    _refuse_ranks_among(checkpoint.files, options)
+    _refuse_ranks_among(files, options)
     if is_guarded(folder):
         raise fstload.UsageError(
             f"{folder} holds only a part of a model, or one that only fst can read, so the engine would make up "
             "weights. Give the original checkpoint, or a whole save of it."
         )
-    if "consolidated.safetensors.index.json" in names:
+    if os.path.exists(os.path.join(folder, "consolidated.safetensors.index.json")):
         raise fstload.UsageError(
             f"{folder} is packed from Mistral's own format, which engines recognise only by the names of its "
             "files. Save it again without --pack, or pack the model's Hugging Face files."
         )
-    return checkpoint
+    return fstload.open(folder, variant="ranks", **options)
 
 
 def is_guarded(folder: str) -> bool:
-    """A save that is no whole model has an index whose one tensor has no name.
-
-    So has a packed one that is whole, but it names another missing file.
-    """
+    """A save that is no whole model has an index whose one tensor has no name."""
     try:
         with open(os.path.join(folder, "model.safetensors.index.json"), "rb") as file:
-            return bool(json.load(file)["weight_map"][""] != _PACKED_MODEL_GUARD)
+            return "" in json.load(file)["weight_map"]
     except (OSError, ValueError, LookupError, TypeError):
         return False
 

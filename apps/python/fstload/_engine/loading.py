@@ -53,14 +53,16 @@ class Loading:
         self.check(model, paths, self._options.opening)
         return checkpoint
 
-    def open_packed(self, model: str, folder: str, patterns: Sequence[str] | None = None) -> fstload.Checkpoint | None:
+    def open_packed(
+        self, model: str, folder: str, patterns: Sequence[str] | None = None
+    ) -> fstload.Checkpoint | None:
         """The packed model in a local folder, where an engine would find no weights. None if there is none.
 
         `patterns` are those by which the model chooses among its files, if it does.
         """
         checkpoint = open_packed(folder, patterns, self._options.opening)
         if checkpoint is not None:
-            self.check(model, [folder], self._options.opening)
+            self.check(model, [folder], self._options.opening | {"variant": "ranks"})
         return checkpoint
 
     def tensors(self, checkpoint: fstload.Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:

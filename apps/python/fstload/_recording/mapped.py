@@ -44,7 +44,9 @@ def mapped_groups(
         on_mapping(mapping := _map(tensors[names[0]].file))
     for start in range(0, len(names), _MADE_TOGETHER):
         with unobserved():
-            group = [(name, _tensor_in(mapping, tensors[name])) for name in names[start : start + _MADE_TOGETHER]]
+            group = [
+                (name, _tensor_in(mapping, tensors[name])) for name in names[start : start + _MADE_TOGETHER]
+            ]
         yield group
 
 

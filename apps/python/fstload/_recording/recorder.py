@@ -187,7 +187,9 @@ class Recorder:
         self.stop_deferring()
         self.totals.handed_over = True
 
-    def _unpacked_tensors(self, checkpoint: Checkpoint, names: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    def _unpacked_tensors(
+        self, checkpoint: Checkpoint, names: list[str]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in self._unpacker.tensors(
             checkpoint, names, lambda: self._is_recording and self._defers, _LARGEST_SCALAR_BYTES
         ):

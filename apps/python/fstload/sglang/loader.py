@@ -115,8 +115,19 @@ class FstLoader(sglang_loader.DefaultModelLoader):  # type: ignore[misc]
     def _get_weights_iterator(self, source: Any, **keywords: Any) -> Any:
         """The inherited method chooses the files and renames the tensors. Only its reading is replaced."""
         opened = []
+        with unobserved():
+            packed = self._loading.open_packed(
+                source.model_or_path, source.model_or_path, source.allow_patterns_overrides
+            )
+        if packed:
+            opened.append(packed)
+            keywords["resolved_source"] = self.ResolvedSource(
+                source, source.model_or_path, tuple(packed.files), True
+            )
 
         def read(files: Sequence[str], **_: object) -> Iterator[tuple[str, torch.Tensor]]:
+            if packed:
+                return self._loading.tensors(packed)
             _refuse_mistral_names(source, files)
             folder = sglang_loader.loaded_checkpoint_files(source.model_or_path, source.revision)[0]
             opened.append(self._loading.open(source.model_or_path, folder, files))

@@ -13,6 +13,12 @@ _FUNCTIONS = {
     f"{_LOADER}:get_model_loader": ("load_config", "model_config"),
     f"{_LOADER}:loaded_checkpoint_files": ("model_or_path", "revision"),
     f"{_LOADER}:safetensors_weights_iterator": ("hf_weights_files",),
+    f"{_LOADER}:DefaultModelLoader.ResolvedSource": (
+        "source",
+        "hf_folder",
+        "weight_files",
+        "use_safetensors",
+    ),
     f"{_LOADER}:DefaultModelLoader._get_weights_iterator": ("self", "source"),
     f"{_LOADER}:DefaultModelLoader.load_weights_and_postprocess": ("model", "weights", "target_device"),
     f"{_LOADER}:DefaultModelLoader.load_weights_only": ("model", "weights", "target_device"),

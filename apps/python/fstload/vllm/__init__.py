@@ -7,6 +7,8 @@ def register() -> None:
     """Every vLLM process calls this, whatever its format. So all that can cost or fail is left for later."""
     from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
+    from fstload.vllm.headers import show_packed_headers
+
     class Fst(BaseModelLoader):  # type: ignore[misc]
         def __new__(cls, load_config: Any) -> Any:
             from fstload.vllm.versions import require_fit
@@ -17,3 +19,4 @@ def register() -> None:
             return FstLoader(load_config)
 
     register_model_loader("fst")(Fst)
+    show_packed_headers()

@@ -15,6 +15,7 @@ import fstload
 from fstload._engine.loading import Loading
 from fstload._engine.options import Options
 from fstload._recording import Totals, unobserved
+from fstload.vllm.headers import require_packed_headers
 from fstload.vllm.saved_state import SavedState
 
 logger = init_logger("vllm.fstload")  # vLLM shows only the loggers below its own
@@ -78,6 +79,7 @@ class FstLoader(DefaultModelLoader):  # type: ignore[misc]
         name = source.model_or_path
         local = os.path.join(name, source.subfolder or "")
         if packed := self._loading.open_packed(name, local, source.allow_patterns_overrides):
+            require_packed_headers(local)
             return packed
         folder, files, are_safetensors, *_ = self._prepare_weights(
             name, source.subfolder, source.revision, source.fall_back_to_pt, source.allow_patterns_overrides

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader import ShardedStateLoader
 
 import fstload
-from fstload._engine.files import PACKED, RANK_FILE, is_plain
+from fstload._engine.files import RANK_FILE, has_other_weights, is_plain
 from fstload._recording import Recorder
 from fstload.vllm.shard_files import digest
 from fstload.vllm.versions import installed_version
@@ -50,11 +50,10 @@ def _has_method(module: torch.nn.Module) -> bool:
 def _rank_files(folder: str) -> dict[tuple[int, int], list[str]]:
     """By stage and rank. Nothing if there are other weights, which is what vLLM would load."""
     files: dict[tuple[int, int], list[str]] = defaultdict(list)
-    for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
+    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    for name in () if has_other_weights(names) else names:
         if match := RANK_FILE.fullmatch(name):
             files[int(match[1] or 0), int(match[2])].append(os.path.join(folder, name))
-        elif name.endswith((".safetensors", PACKED)):
-            return {}
     return dict(files)
 
 

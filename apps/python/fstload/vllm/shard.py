@@ -17,7 +17,16 @@ import fstload
 # Other methods choose their parameters' form by the GPU's kernels, which can't be known without the GPU.
 _PORTABLE_QUANTIZATIONS = (None, "fp8")
 _EXPERT_ALIGNMENT = 128
-_WEIGHTS = (".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json", ".pt", ".pth", ".gguf", ".fstpack")
+_WEIGHTS = (
+    ".safetensors",
+    ".safetensors.index.json",
+    ".bin",
+    ".bin.index.json",
+    ".pt",
+    ".pth",
+    ".gguf",
+    ".fstpack",
+)
 # vLLM's default loader would pass over experts under their own names without a word. This index stops it.
 _GUARD_INDEX = (
     '{"weight_map": {"": "serve-these-shards-with-load-format-fst-or-sharded_state.safetensors"}}\n'
