@@ -16,7 +16,7 @@ def padded(size):
 
 
 def read_head(content):
-    """The size of the data, the safetensors header with its length, the table, and the first frame's offset."""
+    """The data's size, the safetensors header with its length, the table, and the first frame's offset."""
     signature, version, crc, data_bytes, json_bytes = struct.unpack_from("<8sIIQQ", content)
     assert (signature, version) == (b"FSTPACK\n", 1)
     table = np.frombuffer(content, ENTRY, -(-data_bytes // FRAME), 32 + json_bytes)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -127,3 +128,21 @@ def test_streaming_a_cached_file_stays_small(tmp_path, io):
         measure(tmp_path, path, "--stream", "--threads", 2, "--io", io, "--device", "cpu").resident
         < 128 * MIB
     )
+
+
+def test_packing_rows_that_come_far_out_of_order_stays_small(fst, tmp_path):
+    """A merge gets the left half of every row before any right half, so no frame is complete for long."""
+    write_sparse(
+        tmp_path / "model.safetensors", {"model.layers.0.mlp.down_proj.weight": ("BF16", [8192, 16384])}
+    )
+    config = {"model_type": "llama", "hidden_size": 8192, "num_attention_heads": 32}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = ["--stream", "--pack", "--threads", 2, "--device", "cpu", "--save"]
+    in_order = measure(tmp_path, tmp_path, "--tp", 2, *options, tmp_path / "ranks")
+    merged = measure(tmp_path, tmp_path / "ranks", "--tp", 1, *options, tmp_path / "merged")
+    assert in_order.resident < 32 * MIB + PROGRAM and merged.resident < 128 * MIB + PROGRAM
+    assert fst.tensors(tmp_path / "merged", "--stream") == fst.tensors(
+        tmp_path / "model.safetensors", "--stream"
+    )
+    for folder in "ranks", "merged":
+        shutil.rmtree(tmp_path / folder)

@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 from harness import write_safetensors
+from packing import packed, write_llama
 from saving import files, hidden, limit, require_strace, shard, write_model
 
 
@@ -92,6 +93,41 @@ def test_a_fault_at_any_moment_leaves_the_old_or_the_new(fst, model, tmp_path, o
             fst.report(*arguments, "--device", "cpu")
             assert files(out) == new and not hidden(out)
     assert {outcome for outcome, _ in outcomes} >= {"old", "new"}
+
+
+@pytest.mark.parametrize("fault", ["signal=KILL", "error=ENOSPC"])
+def test_a_fault_while_a_rank_is_replaced_by_its_packed_form(fst, model, tmp_path, out, fault):
+    expected = fst.tensors(model, "--tp", 2, "--save", tmp_path / "old", "--device", "cpu")
+    old = files(tmp_path / "old")
+
+    def reset():
+        shutil.rmtree(out.parent, ignore_errors=True)
+        shutil.copytree(tmp_path / "old", out)
+
+    arguments = (model, "--tp", 2, "--rank", 1, "--save", out, "--pack", "--force")
+    outcomes = set()
+    for done in interrupted_saves(fst, tmp_path, fault, arguments, reset):
+        left = files(out)
+        outcome = "old" if left == old else "new" if packed(1) in left else "lacking"
+        if outcome == "lacking":
+            assert done.returncode == -9 and left | files(out / ".fst-staging-rank-1" / "replaced") == old
+        else:
+            assert fst.tensors(out, "--device", "cpu") == expected
+        outcomes.add(outcome)
+    assert outcomes >= {"old", "new"}
+
+
+def test_a_packed_save_needs_only_its_own_size(fst, tmp_path, out):
+    out.mkdir(parents=True)
+    if not works("unshare", "-rm", "mount", "-t", "tmpfs", "none", str(out)):
+        pytest.skip("needs a mount namespace for a small tmpfs")
+    write_llama(tmp_path / "model")  # 1,287 kB, or 870 packed
+    command = fst.command(tmp_path / "model", "--save", out, "--pack", "--device", "cpu")
+    for size, words in ("600k", "takes at least"), ("800k", "No space left"), ("1000k", "packed to"):
+        script = f'mount -t tmpfs -o size={size} none "$0" && {{ "$@" 2>&1 || test -z "$(ls -A "$0")"; }}'
+        assert words in subprocess.check_output(
+            ["unshare", "-rm", "sh", "-c", script, out, *command], text=True
+        )
 
 
 def test_a_file_size_limit_is_an_error_that_leaves_nothing(fst, model, out):

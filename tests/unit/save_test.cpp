@@ -10,6 +10,8 @@
 #include <set>
 
 #include "checkpoint/header.hpp"
+#include "ops/crc.hpp"
+#include "save/packed_writer.hpp"
 #include "save/saved_set.hpp"
 #include "save/saver.hpp"
 #include "support/catch.hpp"
@@ -221,3 +223,47 @@ TEST_CASE("long names start a new part before a header nears the format's limit"
 }
 
 }  // namespace fst::test
+
+TEST_CASE("a packed file is the same in whichever order its rows come, and wherever they wait") {
+  SaveCase save(1);
+  constexpr std::uint64_t row_bytes = 3000;
+  constexpr std::uint64_t rows = 1100;
+  save.add(0, DType::u8, rows * row_bytes);
+  save.options.pack = true;
+  std::string& data = save.contents[0];
+  for (std::size_t i = 0; i < data.size() / 2; ++i) data[i] &= 0x1f;
+  const auto bytes = std::as_bytes(std::span(data));
+  const SavedSet set(save.catalog, save.layout, save.options, UINT64_MAX);
+  const std::string header = set.header(set.saved_files()[0], std::vector{zlib_crc_of_text(data)});
+  const std::filesystem::path path = save.root / set.saved_files()[0].file_name();
+
+  const auto in_order = make_packed_writer(set, save.layout, save.root, {});
+  in_order->write(0, {0, 1, data.size(), data.size()}, bytes.data());
+  CHECK(
+      contains(message_of(Failure::integrity, [&] { in_order->finish(0, header, crc_extend(0, bytes) ^ 1); }),
+               "disagree"));
+  CHECK(in_order->finish(0, header, crc_extend(0, bytes)) < data.size());
+  const std::string expected = read_text_file(path, UINT32_MAX, Failure::system);
+  std::string unpacked(data.size(), '\0');
+  open_catalog({path}, {}).open_data(0)->read(0, std::as_writable_bytes(std::span(unpacked)));
+  CHECK((unpacked == data));
+
+  std::vector<Extent> tiles;
+  for (std::uint64_t row = 0; row < rows; row += 100) {
+    for (std::uint64_t column = 0; column < row_bytes; column += 750)
+      tiles.push_back({(row * row_bytes) + column, 100, 750, row_bytes});
+  }
+  for (const std::uint64_t memory_bytes : {0 * MiB, MiB, 16 * MiB}) {
+    std::filesystem::remove(path);
+    std::ranges::shuffle(tiles, save.random);
+    const auto writer = make_packed_writer(set, save.layout, save.root, {.memory_bytes = memory_bytes});
+    parallel_for(tiles.size(), 4, [&](std::size_t i, const std::stop_token&) {
+      std::string tile;
+      for (std::uint64_t row = 0; row < tiles[i].rows; ++row)
+        tile += data.substr(tiles[i].offset + (row * row_bytes), tiles[i].row_bytes);
+      writer->write(0, tiles[i], std::as_bytes(std::span(tile)).data());
+    });
+    writer->finish(0, header, crc_extend(0, bytes));
+    CHECK((read_text_file(path, UINT32_MAX, Failure::system) == expected));
+  }
+}

@@ -63,6 +63,18 @@ def test_a_model_that_takes_all_tensors_first_is_left_to_pytorch_and_the_log_say
         load(checkpoint("gpt_oss"), "fst", {"verify": "full"})
 
 
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe", "gpt_oss"])
+def test_a_packed_model_loads_with_fst_alone(checkpoint, tmp_path, model_type):
+    source = shutil.copytree(checkpoint(model_type), tmp_path / "source")
+    torch.save({}, source / "head.pt")
+    fstload.load(source, "cpu", save=tmp_path / "packed", pack=True)
+    ours = load(tmp_path / "packed", "fst")
+    assert_same(ours, load(source, "auto"))
+    assert (ours.loader.totals.unrecorded_bytes == 0) == (model_type != "gpt_oss")
+    with pytest.raises((FileNotFoundError, RuntimeError), match=r"only-fst|Cannot find any"):
+        load(tmp_path / "packed", "auto")
+
+
 def test_two_ranks_with_whole_experts(checkpoint, deepseek, entry_points, tmp_path):
     folders = [checkpoint("qwen3_moe"), checkpoint("llama"), deepseek]
     environment = os.environ | {"PYTHONPATH": f"{entry_points}:{os.environ['PYTHONPATH']}"}

@@ -2,32 +2,43 @@
 
 import ctypes
 import gc
+import os
 import random
+import tempfile
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
+import safetensors.torch
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fstload
-from fstload._recording import Recorder
+from fstload._recording import Recorder, unobserved
 from fstload._recording.views import View, through_clone
 
 SHAPE = (24, 32)
 
 
-@pytest.fixture(scope="module")
-def path(tmp_path_factory):
+@pytest.fixture(scope="module", params=["plain", "packed"])
+def path(request, tmp_path_factory):
     generator = torch.Generator().manual_seed(0)
     tensors = {name: torch.randn(SHAPE, generator=generator) for name in "ab"}
     tensors |= {"empty": torch.empty(0, 4), "scalar": torch.tensor(3.0)}
     path = tmp_path_factory.mktemp("recorder") / "model.safetensors"
     save_file(tensors, path)
-    return path
+    if request.param == "plain":
+        return path
+    fstload.load(path, "cpu", save=path.parent / "packed", pack=True)
+    return path.parent / "packed"
+
+
+def load_file(path):
+    return safetensors.torch.load_file(path.with_name("model.safetensors"))
 
 
 def record(path, code):
@@ -150,7 +161,8 @@ def test_an_error_leaves_pytorch_as_it_was(path):
         tensors = dict(recorder.tensors(fstload.open(path)))
         torch.zeros(5, 5).copy_(tensors["a"])
     assert (dict(vars(torch.Tensor)), threading.Thread.start, gc.get_threshold()) == before
-    assert torch.equal(torch.zeros(SHAPE).copy_(tensors["a"]), load_file(path)["a"])
+    left = load_file(path)["a"] if path.is_file() else torch.zeros(SHAPE)  # a packed one was never read
+    assert torch.equal(torch.zeros(SHAPE).copy_(tensors["a"]), left)
     assert tensors["scalar"].item() == 3
     assert tensors["empty"].shape == (0, 4)
 
@@ -251,6 +263,29 @@ def test_a_custom_operation_gets_real_data(path):
         return torch.tensor(read_through_address(tensor)[0])
 
     record(path, lambda m, a, b: [write(m, a), first(m), first(b.t().contiguous())])
+
+
+def test_tensors_outside_a_recording_or_kept_beyond_it_have_their_data(path):
+    torch.testing.assert_close(
+        dict(Recorder({}).tensors(fstload.open(path))), load_file(path), rtol=0, atol=0
+    )
+    record(path, lambda m, a, b: a[3:])
+
+
+def test_a_packed_tensor_is_freed_when_it_is_dropped_and_closed_until_it_is_read(tmp_path):
+    save_file({name: torch.ones(SHAPE) for name in "abc"}, tmp_path / "model.safetensors")
+    fstload.load(tmp_path, "cpu", save=tmp_path / "packed", pack=True)
+    recorder, storages = Recorder({}), []
+    with recorder.recording(), tempfile.TemporaryFile() as file:
+        for _, tensor in recorder.tensors(fstload.open(tmp_path / "packed")):
+            assert [storage() for storage in storages] == [None] * len(storages)
+            with unobserved():
+                storages.append(weakref.ref(tensor.untyped_storage()))
+                unseen = (ctypes.c_float * 1).from_address(tensor.data_ptr())
+            with pytest.raises(OSError, match="Bad address"):
+                os.write(file.fileno(), unseen)
+            assert tensor.sum() == tensor.numel() and unseen[0] == 1
+    assert len(storages) == 3
 
 
 def test_inference_mode(path):

@@ -218,8 +218,8 @@ def test_shards_of_other_experts_are_refused(tmp_path):
         load(folder, "fst", EP2[1], expert_placement_strategy="round_robin")
 
 
-def test_shards_that_were_saved_again_are_refused(shards, tmp_path):
-    fstload.load(shards, "cpu", save=tmp_path)
+def test_shards_that_were_converted_are_refused(shards, tmp_path):
+    fstload.load(shards, "cpu", dtype="f16", save=tmp_path)
     with pytest.raises(fstload.UsageError, match=r"fst\.vllm\.format"):
         load(tmp_path, "fst", TP2[0])
 

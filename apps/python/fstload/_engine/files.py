@@ -70,8 +70,8 @@ def open_packed(
     _refuse_ranks_among(files, options)
     if is_guarded(folder):
         raise fstload.UsageError(
-            f"{folder} holds only a part of a model, or one that only fst can read, so the engine would make up "
-            "weights. Give the original checkpoint, or a whole save of it."
+            f"{folder} holds only a part of a model, or one that only fst can read, so the engine would "
+            "make up weights. Give the original checkpoint, or a whole save of it."
         )
     if os.path.exists(os.path.join(folder, "consolidated.safetensors.index.json")):
         raise fstload.UsageError(
