@@ -73,7 +73,7 @@ def _write_folder(options: argparse.Namespace) -> None:
 
     use_stand_in_platform()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.fst-staging-", dir=folder.parent) as hidden:
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.fst-shards-", dir=folder.parent) as hidden:
         staging = Path(hidden) / "ranks"
         staging.mkdir()
         packed = Path(hidden) / "packed"
