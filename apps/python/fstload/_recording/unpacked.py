@@ -66,13 +66,14 @@ class Unpacker:
 
     def fill(self, address: int) -> None:
         """Reads the tensor at this address, if that has been put off."""
-        unread = self._unread.pop(address, None)
+        unread = self._unread.get(address)
         if unread is None or (storage := self._storages[address]()) is None:
             return
         _protect(address, storage.nbytes(), _ANY_ACCESS)
         stored = unread.checkpoint.tensors[unread.name]
-        memory = torch.empty(0, dtype=torch_dtype(stored), device="cpu").set_(storage, 0, array_shape(stored))
-        self._read_into(unread.checkpoint, {unread.name: memory})
+        memory = torch.empty(0, dtype=torch_dtype(stored), device="cpu").set_(storage)
+        self._read_into(unread.checkpoint, {unread.name: memory.view(array_shape(stored))})
+        del self._unread[address]  # only now, in case the model's code catches an error
 
     def fill_all(self) -> None:
         for address in list(self._unread):
