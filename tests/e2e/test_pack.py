@@ -4,6 +4,7 @@ import hashlib
 import math
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -107,6 +108,21 @@ def test_a_packed_save_holds_the_plain_one_and_loads_as_it_does(fst, llama, pack
     assert fst.tensors(packed_llama, *options, "--verify", "full") == expected
     assert fst.tensors(resident, "--save", again) == fst.tensors(plain, "--save", tmp_path / "plain-again")
     assert files(again) == files(tmp_path / "plain-again")
+
+
+def test_files_of_format_version_1_still_load(fst, tmp_path):
+    """These files are never written again. The checksums are zlib's, of the tensors that were packed."""
+    expected = [
+        {"noise": ("U8", [1001], "cc27c1b4")},
+        {"fp8": ("F8_E4M3", [9, 1001], "9eb591d6")},
+        {"bf16": ("BF16", [67, 1000], "261fac0c"), "empty": ("F32", [0, 4], "00000000")},
+        {"f32": ("F32", [2503], "54c46ef4")},
+    ]
+    for method, tensors in enumerate(expected):
+        path = Path(__file__).parents[1] / "data" / "packed-v1" / f"method-{method}.fstpack"
+        assert set(read_head(path.read_bytes())[2]["method"]) == {method}
+        (tmp_path / "by-spec").write_bytes(unpack(path.read_bytes()))
+        assert fst.tensors(path)[0] == summary(read_safetensors(tmp_path / "by-spec")) == tensors
 
 
 def test_the_report_gives_the_size_and_the_share(fst, llama, out):

@@ -222,8 +222,6 @@ TEST_CASE("long names start a new part before a header nears the format's limit"
   CHECK(SavedSet({}, layout, {}, GiB).saved_files().size() == 2);
 }
 
-}  // namespace fst::test
-
 TEST_CASE("a packed file is the same in whichever order its rows come, and wherever they wait") {
   SaveCase save(1);
   constexpr std::uint64_t row_bytes = 3000;
@@ -267,3 +265,5 @@ TEST_CASE("a packed file is the same in whichever order its rows come, and where
     CHECK((read_text_file(path, UINT32_MAX, Failure::system) == expected));
   }
 }
+
+}  // namespace fst::test
