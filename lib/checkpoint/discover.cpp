@@ -192,7 +192,9 @@ std::vector<FileSet> discover_files(const std::vector<std::string>& paths, const
 Json read_model_config(const Catalog& catalog) {
   // Mistral's consolidated files go with params.json, even where the other set's config is beside them.
   const bool consolidated =
-      !catalog.files.empty() && file_name_of(catalog.files[0].path).starts_with("consolidated");
+      (!catalog.files.empty() && file_name_of(catalog.files[0].path).starts_with("consolidated")) ||
+      (!catalog.packed.empty() &&
+       catalog.tree->is_present(path_in(catalog.folder, index_in_place_of(mistral_file))));
   for (const char* name :
        {consolidated ? "params.json" : "config.json", consolidated ? "config.json" : "params.json"}) {
     if (const std::string path = path_in(catalog.folder, name); catalog.tree->is_present(path))

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "checkpoint/packed.hpp"
 #include "checkpoint/paths.hpp"
 #include "remote/hub_address.hpp"
 #include "remote/hub_settings.hpp"
@@ -83,7 +84,8 @@ std::optional<std::string> find_snapshot(const std::string& path, Diagnostics& d
     return std::nullopt;
 
   if (auto snapshot = find_cached_model(id, revision, diagnostics)) return snapshot;
-  if (id.ends_with(".safetensors") || id.ends_with(".json")) return std::nullopt;
+  if (id.ends_with(".safetensors") || id.ends_with(packed_extension) || id.ends_with(".json"))
+    return std::nullopt;
   fail(Failure::checkpoint,
        "{}: no such file or folder, and no such model in the Hugging Face cache at {}. Check the path, or "
        "run `hf download {}`. hf://{} loads it from the hub.",
