@@ -96,7 +96,7 @@ Checkpoint open_checkpoint(const std::vector<nb::bytes>& encoded_paths, const Op
   paths.reserve(encoded_paths.size());
   for (const nb::bytes& path : encoded_paths) paths.push_back(text_of(path));
   const Unlocked unlocked;
-  return {paths, options, unlocked.watcher(nb::none())};
+  return {paths, options, unlocked.watcher(nb::handle(Py_None))};
 }
 
 Plan make_plan(const Checkpoint& checkpoint, const Options& options) {
