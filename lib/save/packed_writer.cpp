@@ -263,7 +263,9 @@ class PackedWriter final : public DataWriter {
       store_.read(part.cell, part.offset, std::span(space.batch).subspan(size, part.bytes));
       size += part.bytes;
       const std::lock_guard guard(mutex_);
-      if ((files_[file].frames[part.frame].bytes_left -= part.bytes) == 0) store_.give_back(part.cell);
+      WaitingFrame& frame = files_[file].frames[part.frame];
+      frame.bytes_left -= part.bytes;
+      if (frame.bytes_left == 0) store_.give_back(part.cell);
     }
     const std::shared_ptr<const File> opened = opened_.open(file);
     opened->write(batch.offset, std::span(space.batch).first(size));
