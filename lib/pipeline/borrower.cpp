@@ -8,11 +8,11 @@
 namespace fst {
 namespace {
 
-/// In bytes a second: a little less than a thread can copy, so that the others never hold the borrower up.
-constexpr double copying_rate = 5.5e9;
+/// In bytes a second: less than a thread can copy, so that the others never hold the borrower up.
+constexpr double copying_rate = 5e9;
 
-/// The same for pinning and unpinning huge pages. Small ones are up to three times slower.
-constexpr double best_borrowing_rate = 30e9;
+/// The part of the borrower's time that goes to pinning.
+constexpr double pinning_share = 0.7;
 
 /// Unpinning takes a thirtieth of this, unless it has to wait for work that isn't ours.
 constexpr double slow_return_seconds = 0.01;
@@ -20,12 +20,11 @@ constexpr unsigned slow_returns_believed = 3;
 
 }  // namespace
 
-/// The other threads get as much of each window as they can copy in the same time.
+/// The other threads get as much of each window as they can copy in the same time. That is more where the
+/// cache has small pages, which are up to three times slower to pin.
 Range Borrower::part_to_borrow(const Window& window) const {
-  const double own_rate =
-      bytes_ == 0 ? best_borrowing_rate
-                  : std::clamp(static_cast<double>(bytes_) / seconds_, copying_rate, best_borrowing_rate);
-  const double share = own_rate / (own_rate + (copying_rate * (run_.sizes.threads - 1)));
+  const double own_rate = best_rate_ * pinning_share;
+  const double share = own_rate > 0 ? own_rate / (own_rate + (copying_rate * (run_.sizes.threads - 1))) : 1;
   const auto [begin, end] = window.stored;
   const auto bytes = static_cast<std::uint64_t>(share * static_cast<double>(end - begin));
   return {begin, std::min(round_up(begin + bytes + 1, read_alignment), end)};
@@ -41,8 +40,7 @@ bool Borrower::pin(const Task& task) {
                return pinned;
              })};
   const std::uint64_t bytes = pinned_.pages ? part.size() : 0;
-  seconds_ += clock.seconds();
-  bytes_ += bytes;
+  best_rate_ = std::max(best_rate_, static_cast<double>(bytes) / clock.seconds());
   pool_.read_rest(task, bytes);
   return bytes > 0;
 }
@@ -52,7 +50,6 @@ void Borrower::settle() {
   queue_->finish();
   const Stopwatch clock;
   sent_.pages.reset();
-  seconds_ += clock.seconds();
   slow_returns_ = clock.seconds() > slow_return_seconds ? slow_returns_ + 1 : 0;
   if (slow_returns_ == slow_returns_believed) pool_.end_borrowing();
   pool_.finish(sent_.task);

@@ -37,8 +37,7 @@ class Borrower {
   const Run& run_;
   SlotPool& pool_;
   unsigned slow_returns_ = 0;  ///< in a row
-  double seconds_ = 0;         ///< spent on pinning and unpinning so far
-  std::uint64_t bytes_ = 0;    ///< pinned so far
+  double best_rate_ = 0;       ///< of pinning, in bytes a second; anything may delay one call
   Loan pinned_;
   Loan sent_;
   std::unique_ptr<Queue> queue_;  // last, so that its copy ends before the pages go

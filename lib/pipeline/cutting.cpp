@@ -48,7 +48,7 @@ void bind_portion(const Run& run, const OpenWindow& open, Portion& portion) {
   } else if (run.gathers()) {
     plan_gathering(run, portion);
   } else if (run.settings.path == Path::bus) {
-    portion.upload = {first_byte_read(run, open, portion), window.bytes()};
+    portion.upload = {first_byte_read(run, open, portion), range_read(run, open).size()};
     bind_sources(portion.pieces, run.staging(device, portion.slot->index), window.begin);
   } else {
     bind_sources(portion.pieces, first_byte_read(run, open, portion), window.begin);

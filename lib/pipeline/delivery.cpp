@@ -18,12 +18,12 @@ class Delivery {
     ready_slots();
     if (run_.schedule.windows[open_.index].packed) return deliver_packed();
     const Pieces pieces = portion_.pieces;
-    const std::span<const std::byte> upload = portion_.upload.subspan(open_.borrowed_bytes);
-    if (!portion_.upload.empty()) {
+    const std::span<const std::byte> upload = portion_.upload;
+    if (!upload.empty() || open_.borrowed_bytes > 0) {
       const std::vector<Region> sums = ledger_.sums_on_arrival(open_, portion_, staging());
       if (sums.empty() && open_.borrowed_bytes == 0 && !pieces.empty() && is_one_run(run_, pieces))
         return upload_to_outputs();
-      FST_ASSERT(portion_.upload.size() <= run_.sizes.staging_bytes);
+      FST_ASSERT(open_.borrowed_bytes + upload.size() <= run_.sizes.staging_bytes);
       if (!upload.empty()) queue().upload(staging() + open_.borrowed_bytes, upload.data(), upload.size());
       queue().checksum(sums);
     }
@@ -39,17 +39,24 @@ class Delivery {
   /// copies, and so does making the queues.
   void ready_slots() {
     if (!slot_.queue) slot_.queue = run_.devices[slot_.device]->make_queue();
-    if (run_.gathers()) return pin(slot_, portion_.upload.size());
-    if (!is_wholly_borrowed(run_, open_)) pin(*open_.portions.front().slot, run_.sizes.window_bytes);
-    if (run_.sizes.download_bytes > 0) pin(slot_, run_.sizes.window_bytes);
+    if (run_.gathers()) return pin(slot_, portion_.upload.size(), slot_.memory_bytes);
+    if (run_.sizes.download_bytes > 0) pin(slot_, run_.sizes.window_bytes, slot_.memory_bytes);
+    Slot& holder = *open_.portions.front().slot;
+    if (open_.borrowed_bytes == 0) return pin(holder, run_.sizes.window_bytes, holder.memory_bytes);
+    // The rest of a borrowed window takes only the start of its large slot.
+    if (const std::uint64_t rest = range_read(run_, open_).size(); rest > 0)
+      pin(holder, holder.memory_bytes,
+          std::min(round_up(rest + read_alignment, 2 * huge_page_bytes), holder.memory_bytes));
   }
 
-  void pin(Slot& slot, std::uint64_t bytes_in_use) {
-    if (slot.pinned || slot.memory_bytes == 0 || run_.settings.path == Path::host) return;
+  void pin(Slot& slot, std::uint64_t bytes_in_use, std::uint64_t bytes) {
+    if (slot.pinned_bytes >= bytes || run_.settings.path == Path::host) return;
     // The driver would fault the pages beyond the window in while other threads wait for it.
     const std::span memory(slot.memory.get(), slot.memory_bytes);
     touch_pages(memory.subspan(bytes_in_use));
-    slot.pinned = run_.devices[slot.device]->pin(memory);
+    slot.unpin();
+    slot.pinned = run_.devices[slot.device]->pin(memory.first(bytes));
+    slot.pinned_bytes = bytes;
   }
 
   std::uint64_t upload_to_outputs() {

@@ -72,8 +72,10 @@ inline bool stays_where_read(const Run& run, const OpenWindow& open, const Piece
          (!run.destination.keeps_outputs() && run.is_copied(piece.output) && piece.source.contiguous());
 }
 
-inline bool is_wholly_borrowed(const Run& run, const OpenWindow& open) {
-  return open.borrowed_bytes > 0 && open.borrowed_bytes == run.schedule.windows[open.index].stored.size();
+/// The stored bytes of a window that are read, and not borrowed.
+inline Range range_read(const Run& run, const OpenWindow& open) {
+  const Range stored = run.schedule.windows[open.index].stored;
+  return {stored.begin + open.borrowed_bytes, stored.end};
 }
 
 /// Where a byte of a window that is not gathered is read to, unless that is in place. Only on Path::direct
@@ -83,11 +85,11 @@ inline std::byte* read_address(const Run& run, const OpenWindow& open, const Por
   std::byte* memory = run.settings.path == Path::direct
                           ? run.staging(portion.slot->device, portion.slot->index)
                           : open.portions.front().slot->memory.get();
-  return memory + (file_offset - round_down(run.schedule.windows[open.index].stored.begin, read_alignment));
+  return memory + (file_offset - round_down(range_read(run, open).begin, read_alignment));
 }
 
 inline const std::byte* first_byte_read(const Run& run, const OpenWindow& open, const Portion& portion) {
-  return read_address(run, open, portion, run.schedule.windows[open.index].stored.begin);
+  return read_address(run, open, portion, range_read(run, open).begin);
 }
 
 }  // namespace fst

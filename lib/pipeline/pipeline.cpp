@@ -146,7 +146,7 @@ void Pipeline::equip_device(unsigned device, const RunSizes& sizes) {
   for (Slot& slot : slots) {
     slot.registration.reset();
     if (slot.index >= sizes.slots || slot.memory_bytes >= sizes.slot_host_bytes()) continue;
-    slot.pinned.reset();
+    slot.unpin();
     slot.memory = map_host_memory(sizes.slot_host_bytes());
     slot.memory_bytes = sizes.slot_host_bytes();
     if (places_slots) touch_pages({slot.memory.get(), slot.memory_bytes});

@@ -21,9 +21,15 @@ struct Slot {
   std::uint64_t memory_bytes = 0;
   std::shared_ptr<void> registration;  ///< of its staging memory, for direct reads
 
-  // These two are slow to make, so the thread that first delivers from the slot does it.
+  // The pinning and the queue are slow to make, so the thread that first delivers from the slot does it.
   std::shared_ptr<void> pinned;
-  std::unique_ptr<Queue> queue;  // last, so that its work ends before the memory goes
+  std::uint64_t pinned_bytes = 0;  ///< the first of `memory`
+  std::unique_ptr<Queue> queue;    // last, so that its work ends before the memory goes
+
+  void unpin() {
+    pinned.reset();
+    pinned_bytes = 0;
+  }
 };
 
 /// Makes the kernel provide the pages now, and leaves their contents unspecified.

@@ -56,8 +56,12 @@ bool SlotPool::is_winding_down() const {
 }
 
 Task SlotPool::find_task(Readiness ready) {
+  // The borrower keeps the driver busy and needs the GPU idle at times, so the other threads only read.
+  const bool is_for_borrower = is_borrowing_ && next_window_ < done_.size();
+  const bool may_use_device = ready.borrows || !is_for_borrower;
   while (true) {
-    if (const Task task = take_delivery(); task.kind != Task::Kind::none) return task;
+    if (const Task task = may_use_device ? take_delivery() : Task{}; task.kind != Task::Kind::none)
+      return task;
     if (!ready.reads || !can_start_window()) break;
     const Window& window = run_.schedule.windows[next_window_];
     const bool is_borrowers = is_borrowing_ && run_.may_borrow(window);
@@ -73,10 +77,8 @@ Task SlotPool::find_task(Readiness ready) {
     }
     changed_.notify_all();
   }
-  // Any other thread would wait for the driver, which the borrower keeps busy. And borrowing is far faster
-  // than reading, so the borrower would rather free a slot than help to fill one.
-  const bool is_for_borrower = is_borrowing_ && next_window_ < done_.size();
-  const bool can_retire = !retiring_ && !copying_.empty() && (ready.borrows || !is_for_borrower);
+  // Borrowing is far faster than reading, so the borrower would rather free a slot than help to fill one.
+  const bool can_retire = may_use_device && !retiring_ && !copying_.empty();
   if (ready.reads && !filling_.empty() && !(is_for_borrower && can_retire)) return take_read();
   return can_retire ? take_retirement() : Task{};
 }
@@ -163,9 +165,8 @@ void SlotPool::queue_reads(OpenWindow& open, std::span<const Range> stretches) {
 void SlotPool::read_rest(const Task& task, std::uint64_t borrowed_bytes) {
   const std::lock_guard lock(mutex_);
   OpenWindow& open = *task.window;
-  const Range stored = run_.schedule.windows[open.index].stored;
   open.borrowed_bytes = borrowed_bytes;
-  open.unborrowed = {stored.begin + borrowed_bytes, stored.end};
+  open.unborrowed = range_read(run_, open);
   if (borrowed_bytes > 0) ++open.reads_left;
   if (open.unborrowed.size() == 0) return;
   queue_reads(open, {&open.unborrowed, 1});
@@ -184,11 +185,11 @@ void SlotPool::finish(const Task& task) {
   if (task.kind == Task::Kind::read || task.kind == Task::Kind::borrow) {
     if (--open.reads_left > 0) return;
     advance(open, State::reading, State::parked);
-    parked_.push_back(&open);  // its thread asks for work next, so nobody is woken
+    parked_.push_back(&open);
+    if (is_borrowing_) changed_.notify_all();  // otherwise this thread takes it, as it asks for work next
   } else if (task.kind == Task::Kind::deliver) {
     advance(open, State::delivering, State::copying);
     copying_.push_back(&open);
-    if (is_borrowing_) changed_.notify_all();
   } else {
     retire(open);
   }

@@ -77,7 +77,8 @@ std::uint64_t unpack(const Run& run, const OpenWindow& open, const Portion& port
     const Range unsent{std::max(table.start_of(first) - window.stored.begin, open.borrowed_bytes),
                        table.start_of(end) - window.stored.begin};
     if (crosses_bus && unsent.begin < unsent.end) {
-      slot.queue->upload(staging + unsent.begin, stored + unsent.begin, unsent.size());
+      slot.queue->upload(staging + unsent.begin, stored + (unsent.begin - open.borrowed_bytes),
+                         unsent.size());
       bytes_sent += unsent.size();
     }
     for (std::uint64_t index = first; index < end; ++index) {

@@ -131,7 +131,7 @@ class Worker {
   void deliver_window(const Task& task) {
     const Window& window = run_.schedule.windows[task.window->index];
     cut_once(run_, ledger_, *task.window);
-    const bool was_read = !window.from_scratch && !is_wholly_borrowed(run_, *task.window);
+    const bool was_read = range_read(run_, *task.window).size() > 0;
     bytes_sent_ += deliver(run_, ledger_, *task.window);
     pool_.finish(task);
     // Last, since unmapping interrupts every other thread, and the slots needn't wait for that.
