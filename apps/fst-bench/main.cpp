@@ -10,6 +10,7 @@
 #include "bench/gate.hpp"
 #include "checkpoint/file_name.hpp"
 #include "selftest/self_test.hpp"
+#include "sys/cancel.hpp"
 #include "sys/fail.hpp"
 #include "sys/file.hpp"
 #include "sys/text.hpp"
@@ -23,6 +24,7 @@ constexpr const char* footer = R"(Examples:
   fst-bench                                     a synthetic 1 GB model, cold and warm
   fst-bench MODEL --tp 1,2,4,8 --export-html report.html
   fst-bench --synthetic mla-fp8 --size 1GB,16GB --dir /mnt/nvme --io uring,pread,gds
+  fst-bench s3://bucket/llama --queue-depth 2,8
   fst-bench MODEL --json > good.json; fst-bench MODEL --baseline good.json
   fst-bench MODEL --tp 8 --processes --share auto,off
   mpirun -n 8 --bind-to none fst-bench MODEL --tp 1,2,4,8
@@ -39,6 +41,8 @@ struct Export {
   std::string path;
 };
 
+constexpr std::array<std::string_view, 5> options_that_write = {"save", "pack", "force", "write-manifest",
+                                                                "download"};
 constexpr std::array<std::string_view, 4> only_for_self_test = {"self-test", "parts", "timeout",
                                                                 "in-process"};
 constexpr std::array<std::string_view, 3> also_for_self_test = {"device", "size", "dir"};
@@ -86,9 +90,7 @@ std::vector<app::Argument> bench_arguments(Request& request) {
            sweep.folder);
 
   for (app::Argument& argument : app::load_arguments(sweep.options)) {
-    if (argument.name == "save" || argument.name == "pack" || argument.name == "force" ||
-        argument.name == "write-manifest")
-      continue;
+    if (std::ranges::count(options_that_write, argument.name) > 0) continue;
     if (argument.name == "min-gbps") argument.help = "Exit 6 if any case's median is slower than X GB/s";
     if (is_swept(argument.name)) {
       argument.value_name += ",...";
@@ -214,6 +216,7 @@ int main(int argc, char** argv) {
     check_mode(request, invocation);
     if (request.has("self-test")) return test_machine(request);
     request.sweep.paths = invocation.paths;
+    const CancelScope interruptible(app::check_interrupt);
     transport = start_job(request.sweep);
     const ProcessGroup group(transport, app::check_interrupt);
     try {

@@ -81,8 +81,7 @@ class Campaign {
       subject_.label =
           subject_.synthetic.empty() ? printable(catalog_.label) : "synthetic " + subject_.synthetic;
     });
-    subject_.file_system = file_system_of(catalog_.files.front().path);
-    look_at_mount();
+    look_at_storage();
     subject_.files = catalog_.files.size();
     for (const SourceFile& file : catalog_.files) subject_.bytes += file.identity.size;
     for (auto* list : {&results.cases, &results.mmap_cases}) {
@@ -129,7 +128,12 @@ class Campaign {
   };
 
   /// The first process decides for all, since they must agree on what to run.
-  void look_at_mount() {
+  void look_at_storage() {
+    const std::string& path = catalog_.files.front().path;
+    subject_.is_remote = catalog_.tree->is_remote();
+    subject_.file_system = subject_.is_remote ? path.substr(0, path.find(':')) : file_system_of(path);
+    subject_.can_be_warm = !subject_.is_remote;
+    if (subject_.is_remote) return;
     const auto holds = [&](const std::function<bool()>& test) {
       return !group_.gather(1, [&] { return std::string(test() ? "yes" : ""); }).front().empty();
     };
@@ -161,8 +165,11 @@ class Campaign {
 
   void plan(Case& one) {
     if (one.asked == Cache::warm && !subject_.can_be_warm) {
-      throw GroupError(Failure::unavailable,
-                       "The mount drops a file's cached pages whenever it is opened, so no load is warm.");
+      throw GroupError(
+          Failure::unavailable,
+          subject_.is_remote
+              ? "A URL is fetched anew for each load, so none is warm."
+              : "The mount drops a file's cached pages whenever it is opened, so no load is warm.");
     }
     if (streams_ && !is_asked_for(one))
       throw GroupError(Failure::unavailable,
@@ -179,6 +186,7 @@ class Campaign {
   }
 
   void set_cache(Case& one) {
+    if (subject_.is_remote) return;
     const auto states = group_.gather(one.processes, [&] {
       const bool leads = group_.rank() == group_.host_leader();
       return std::string(
@@ -232,6 +240,7 @@ class Campaign {
 
   Ceiling measure_ceiling(const Case& one, Resource resource) {
     if (resource == Resource::bus) return measure_bus(group_, one.processes, devices_[&one]);
+    if (subject_.is_remote) return measure_requests(group_, one.processes, catalog_);
     if (resource == Resource::storage && streams_)
       return measure_streaming_mount(group_, one.processes, catalog_.files);
     return measure_reads(group_, one.processes, resource, catalog_.files);
@@ -300,6 +309,7 @@ Results list_cases(const ProcessGroup& group, const Sweep& sweep) {
            "Under a launcher or with --processes, each process is its own rank: drop --rank.");
     }
     unsigned tp = group.size();
+    Sweep fitting = sweep;
     if (sweep.paths.empty()) {
       for (const std::uint64_t size : synthetic_sizes(sweep)) {
         const Family family = sweep.family.value_or(Family::dense);
@@ -307,10 +317,15 @@ Results list_cases(const ProcessGroup& group, const Sweep& sweep) {
       }
     } else {
       results.subjects.emplace_back();
-      if (const unsigned saved = open_catalog(sweep.paths, sweep.options).saved_tp) tp = saved;
+      const Catalog catalog = open_catalog(sweep.paths, sweep.options);
+      if (catalog.saved_tp != 0) tp = catalog.saved_tp;
+      if (catalog.tree->is_remote()) {
+        fitting.compare_with_mmap = false;
+        if (fitting.caches.size() > 1) fitting.caches = {Cache::cold};
+      }
     }
     for (std::size_t subject = 0; subject < results.subjects.size(); ++subject) {
-      add_cases(group, sweep, tp, subject, results);
+      add_cases(group, fitting, tp, subject, results);
     }
     // Before any file is written: a device may be missing, and opening one can take longer than an
     // interrupted launcher leaves its processes for cleaning up.

@@ -12,6 +12,7 @@
 #include "devices/devices.hpp"
 #include "io/block_queue.hpp"
 #include "io/mapping.hpp"
+#include "remote/blocks.hpp"
 #include "sys/copy.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
@@ -192,6 +193,53 @@ std::vector<ReadPattern> patterns_to_try(Resource resource, unsigned sharers) {
   return patterns;
 }
 
+/// Reads round and round a remote checkpoint, in ranges of the size that a load asks for.
+class RequestProbe {
+ public:
+  static constexpr std::uint64_t request_bytes = remote_block_bytes;
+
+  /// Of `processes`, this one is number `place`, and reads its own part of the ranges.
+  RequestProbe(const Catalog& catalog, unsigned place, unsigned processes) : source_(*catalog.source) {
+    for (const SourceFile& file : catalog.files) {
+      for (std::uint64_t at = file.data_offset; at < file.identity.size; at += request_bytes)
+        requests_.push_back({&file, {at, std::min(at + request_bytes, file.identity.size)}});
+    }
+    next_ = requests_.size() * place / processes;
+    most_in_a_trial_ = divide_up(requests_.size(), processes);
+  }
+
+  /// Allocates and touches a buffer for each request in flight, which is not to be timed.
+  void prepare(unsigned in_flight) {
+    const unsigned threads = within_descriptors(in_flight, descriptors_a_request);
+    buffers_.resize(std::min<std::size_t>(threads, most_in_a_trial_), std::vector<std::byte>(request_bytes));
+  }
+
+  [[nodiscard]] std::size_t in_flight() const { return buffers_.size(); }
+
+  /// Starts requests for so long, but for no more than the checkpoint holds, and gives the bytes read.
+  std::uint64_t read(double seconds, const std::function<void()>& poll) {
+    const Stopwatch clock;
+    std::atomic<std::size_t> started = 0;
+    std::atomic<std::uint64_t> done = 0;
+    const auto read_on_thread = [&](std::size_t i, const std::stop_token& stop) {
+      while (clock.seconds() < seconds && !stop.stop_requested() && started++ < most_in_a_trial_) {
+        const auto [file, range] = requests_[next_++ % requests_.size()];
+        source_.reopen(*file)->read(range.begin, std::span(buffers_[i]).first(range.size()));
+        done += range.size();
+      }
+    };
+    parallel_for(buffers_.size(), buffers_.size(), read_on_thread, poll);
+    return done;
+  }
+
+ private:
+  const Source& source_;
+  std::vector<std::pair<const SourceFile*, Range>> requests_;
+  std::atomic<std::size_t> next_ = 0;
+  std::size_t most_in_a_trial_ = 0;
+  std::vector<std::vector<std::byte>> buffers_;
+};
+
 /// One device's pinned source and its target. The members are freed in the reverse of this order.
 struct BusLane {
   static constexpr std::uint64_t copy_bytes = 128 * MiB;
@@ -279,6 +327,35 @@ Ceiling measure_streaming_mount(const ProcessGroup& group, unsigned processes,
                     }));
   }
   return {Resource::storage, processes, 0, best, "one stream of reads in order, as cat makes"};
+} catch (const GroupError& error) {
+  return {Resource::storage, processes, 0, std::nullopt, error.what()};
+}
+
+Ceiling measure_requests(const ProcessGroup& group, unsigned processes, const Catalog& catalog) try {
+  const auto sharers = std::max<std::size_t>(group.neighbours(processes).size(), 1);
+  RequestProbe probe(catalog, group.rank(), processes);
+  const auto rate_of = [&](unsigned in_flight, double seconds) {
+    group.together(processes, [&] { probe.prepare(divide_up(in_flight, sharers)); });
+    return joint_rate(group, processes, [&] { return probe.read(seconds, group.poll()); });
+  };
+  // Short trials pick the number of requests. A slow link would take long over many, and gain nothing.
+  constexpr double most_seconds_a_trial = 10;
+  unsigned best = 0;
+  double best_rate = 0;
+  for (const unsigned in_flight : {8U, 32U, 128U}) {
+    const double gigabytes = static_cast<double>(in_flight * RequestProbe::request_bytes) / 1e9;
+    if (best != 0 && gigabytes > best_rate * most_seconds_a_trial) break;
+    if (const double rate = rate_of(in_flight, 1); rate > best_rate) {
+      best = in_flight;
+      best_rate = rate;
+    }
+  }
+  if (best == 0) return {Resource::storage, processes, 0, std::nullopt, "the checkpoint has no data"};
+  const double first = rate_of(best, 3);
+  const double rate = std::max(first, rate_of(best, 3));
+  return {Resource::storage, processes, 0, rate,
+          fmt::format("ranged requests of {}, {} at once", spell_size(RequestProbe::request_bytes),
+                      probe.in_flight())};
 } catch (const GroupError& error) {
   return {Resource::storage, processes, 0, std::nullopt, error.what()};
 }

@@ -21,6 +21,9 @@ Ceiling measure_reads(const ProcessGroup& group, unsigned processes, Resource re
 Ceiling measure_streaming_mount(const ProcessGroup& group, unsigned processes,
                                 std::span<const SourceFile> files);
 
+/// The ceiling of storage for a URL: plain ranged requests into buffers that nothing looks at.
+Ceiling measure_requests(const ProcessGroup& group, unsigned processes, const Catalog& catalog);
+
 /// Copies pinned memory to each of this process's `devices`, all at once.
 Ceiling measure_bus(const ProcessGroup& group, unsigned processes, const std::vector<DeviceInfo>& devices);
 

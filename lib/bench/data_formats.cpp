@@ -90,6 +90,7 @@ void write_figures(JsonWriter& out, const Case& one, const Results& results) {
   figure("cpu_s_per_gb", [&] { return one.cpu_seconds_per_gb(); });
   figure("bytes_from_disk", [&] { return one.middle_run().bytes_from_disk; });
   out.field("estimated_speedup_if_packed", one.packed_speedup());
+  figure("bytes_fetched", [&] { return one.middle_run().bytes_fetched; });
 }
 
 void write_case(JsonWriter& out, const Case& one, const Results& results) {

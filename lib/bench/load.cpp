@@ -6,6 +6,7 @@
 #include "bench/host.hpp"
 #include "devices/devices.hpp"
 #include "ops/spanning.hpp"
+#include "sys/cancel.hpp"
 #include "sys/json_writer.hpp"
 #include "sys/launcher.hpp"
 #include "sys/numbers.hpp"
@@ -45,9 +46,14 @@ class Message {
   Json json_;
 };
 
+/// A server may keep it waiting, so the benchmark's own check for an interrupt goes along.
+Plan open_and_plan(const std::vector<std::string>& paths, const Options& options) {
+  return {Checkpoint(paths, options, [](const Progress&) { check_cancelled(); }), options};
+}
+
 std::string plan_here(const std::vector<std::string>& paths, const Options& options,
                       std::vector<DeviceInfo>& devices) {
-  const Report report = Plan(Checkpoint(paths, options), options).report();
+  const Report report = open_and_plan(paths, options).report();
   JsonWriter out(0);
   out.begin_object().key("ranks").begin_array();
   std::uint64_t device_bytes = 0;
@@ -84,7 +90,7 @@ std::string load_here(const std::vector<std::string>& paths, const Options& opti
   const double cpu_before = process_cpu_seconds();
   const std::uint64_t disk_before = process_bytes_from_disk();
   const Stopwatch clock;
-  model = Plan(Checkpoint(paths, options), options).load([&](const Progress& progress) {
+  model = open_and_plan(paths, options).load([&](const Progress& progress) {
     if (progress.stage == "loading") {
       timeline.push_back({clock.seconds(), static_cast<double>(progress.done_bytes)});
     }
@@ -98,7 +104,7 @@ std::string load_here(const std::vector<std::string>& paths, const Options& opti
   out.field("read", report.bytes_read)
       .field("direct", report.bytes_read_direct)
       .field("sent", report.bytes_sent);
-  out.field("from_disk", process_bytes_from_disk() - disk_before);
+  out.field("from_disk", process_bytes_from_disk() - disk_before).field("fetched", report.bytes_fetched);
   out.field("peak", peak.bytes()).field("proof", static_cast<unsigned>(report.proof));
   out.key("ranks").begin_array();
   for (const RankReport& rank : report.ranks) {
@@ -189,6 +195,7 @@ Run run_case(const ProcessGroup& group, const std::vector<std::string>& paths, c
     run.bytes_read += message.whole("read");
     run.bytes_read_direct += message.whole("direct");
     run.bytes_from_disk += message.whole("from_disk");
+    run.bytes_fetched += message.whole("fetched");
     run.bytes_sent += message.whole("sent");
     run.peak_host_bytes += message.whole("peak");
     run.proof = std::min(run.proof, static_cast<Proof>(message.whole("proof")));

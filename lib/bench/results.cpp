@@ -19,6 +19,7 @@ std::uint64_t bytes_through(Resource resource, const Case& measured, const Subje
   const std::uint64_t buffered = run.bytes_read - run.bytes_read_direct;
   if (resource == Resource::bus) return measured.setup.devices > 0 ? run.bytes_sent : 0;
   if (resource == Resource::page_cache) return subject.can_be_warm ? buffered : 0;
+  if (subject.is_remote) return run.bytes_fetched;
   // However many ranks of a host read a page through the cache, it comes from storage once.
   const bool evicted = measured.asked == Cache::cold && measured.cache != Cache::cached;
   return run.bytes_read_direct + (evicted ? std::min(buffered, subject.bytes * measured.hosts()) : 0);

@@ -44,6 +44,7 @@ struct Subject {
   std::uint64_t bytes = 0;
   std::vector<Ceiling> ceilings;
   std::optional<PackingSurvey> packing;
+  bool is_remote = false;
   bool can_be_warm = true;  ///< if not, the page cache has no ceiling, and storage serves every read
 };
 
@@ -60,6 +61,7 @@ struct Run {
   std::uint64_t bytes_read = 0;
   std::uint64_t bytes_read_direct = 0;
   std::uint64_t bytes_from_disk = 0;  ///< as the kernel counts them
+  std::uint64_t bytes_fetched = 0;    ///< from a URL's server
   std::uint64_t bytes_sent = 0;
   std::uint64_t peak_host_bytes = 0;  ///< 0 if unknown
   std::vector<Moment> timeline;

@@ -21,6 +21,8 @@ std::string if_known(const std::optional<T>& value, const Format& format) {
   return value ? format(*value) : "";
 }
 
+std::string if_any(std::uint64_t bytes) { return bytes > 0 ? format_bytes(bytes) : ""; }
+
 std::string format_factor(double factor) { return fmt::format("{:.2f}x", factor); }
 
 std::string format_estimate(double factor) { return fmt::format("~{:.1f}x", factor); }
@@ -93,8 +95,8 @@ Table case_table(const Results& results) {
                {"vs mmap", true},   {"vs baseline", true},
                {"if packed", true}, {"CPU", true},
                {"CPU/GB", true},    {"read", true},
-               {"from disk", true}, {"host mem", true},
-               {"GPU mem", true}}};
+               {"from disk", true}, {"fetched", true},
+               {"host mem", true},  {"GPU mem", true}}};
   for (const Case& one : results.cases) {
     const Options& options = one.options;
     const auto if_given = [](unsigned number) { return number != 0 ? std::to_string(number) : ""; };
@@ -120,9 +122,9 @@ Table case_table(const Results& results) {
            std::string(one.limit ? name_of(one.limit->resource) : ""), if_known(one.speedup(), format_factor),
            if_known(one.baseline_gb_per_s, change), if_known(one.packed_speedup(), format_estimate),
            format_seconds(one.cpu_seconds()), if_known(one.cpu_seconds_per_gb(), format_seconds),
-           if_known(one.read_ratio(), format_factor),
-           one.middle_run().bytes_from_disk > 0 ? format_bytes(one.middle_run().bytes_from_disk) : "",
-           if_known(one.peak_host_bytes(), format_bytes), if_known(one.peak_device_bytes(), format_bytes)});
+           if_known(one.read_ratio(), format_factor), if_any(one.middle_run().bytes_from_disk),
+           if_any(one.middle_run().bytes_fetched), if_known(one.peak_host_bytes(), format_bytes),
+           if_known(one.peak_device_bytes(), format_bytes)});
     }
     row.resize(table.columns.size());
   }
