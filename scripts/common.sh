@@ -4,7 +4,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
 build_packages=(g++ cmake make ninja-build pkg-config libcli11-dev libcurl4-openssl-dev libfmt-dev libisal-dev
   libpugixml-dev libsimdjson-dev libspdlog-dev libssl-dev liburing-dev rapidjson-dev)
-test_packages=("${build_packages[@]}" ca-certificates catch2 python3-dev python3-venv strace time zlib1g-dev)
+test_packages=("${build_packages[@]}" ca-certificates catch2 fuse3 python3-dev python3-venv strace time zlib1g-dev)
 
 export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}
 

@@ -1,5 +1,7 @@
 #include "bench/ceilings.hpp"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
@@ -70,6 +72,7 @@ class ReadProbe {
     const std::uint64_t window = direct ? UINT64_MAX : std::min(4 * GiB, (available_memory() / 4) + 1);
     for (const SourceFile& source : largest) {
       OpenFile& file = files_.emplace_back(source);
+      if (file.in_order() != nullptr) posix_fadvise(file.file().descriptor(), 0, 0, POSIX_FADV_SEQUENTIAL);
       if (direct && file.is_in_memory()) {
         fail(Failure::unavailable, "the checkpoint lives in memory");
       }

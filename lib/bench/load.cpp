@@ -48,7 +48,7 @@ class Message {
 
 /// A server may keep it waiting, so the benchmark's own check for an interrupt goes along.
 Plan open_and_plan(const std::vector<std::string>& paths, const Options& options) {
-  return {Checkpoint(paths, options, [](const Progress&) { check_cancelled(); }), options};
+  return Plan(Checkpoint(paths, options, [](const Progress&) { check_cancelled(); }), options);
 }
 
 std::string plan_here(const std::vector<std::string>& paths, const Options& options,

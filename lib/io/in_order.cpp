@@ -1,9 +1,12 @@
 #include "io/in_order.hpp"
 
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/sysmacros.h>
 
 #include <algorithm>
 #include <chrono>
+#include <fstream>
 #include <thread>
 #include <utility>
 
@@ -16,6 +19,19 @@ namespace {
 
 /// A process that brings in nothing for this long may have been stopped, and is no longer waited for.
 constexpr double seconds_of_patience = 2;
+
+/// The kernel's read-ahead has several requests at the mount at once. A busy mount then takes them out of
+/// order, and each new download that this starts delays the next ones in turn. So the read-ahead is turned
+/// off, and no more is read at once than one request holds, unless someone has raised it for this mount.
+std::uint64_t choose_request_bytes(const File& file) {
+  constexpr std::uint64_t usual_bytes = 128 * KiB;
+  const std::uint64_t device = file.identity().device;
+  std::uint64_t ahead_kib = 0;
+  std::ifstream(fmt::format("/sys/class/bdi/{}:{}/read_ahead_kb", major(device), minor(device))) >> ahead_kib;
+  const bool is_tuned = ahead_kib * KiB > usual_bytes;
+  posix_fadvise(file.descriptor(), 0, 0, is_tuned ? POSIX_FADV_SEQUENTIAL : POSIX_FADV_RANDOM);
+  return is_tuned ? MiB : usual_bytes;
+}
 
 }  // namespace
 
@@ -40,8 +56,19 @@ void InOrder::read(Range range, std::byte* into, bool shared) {
     // The gap may also be the range of a thread that was held up, which will then find it in the cache.
     read_into_cache({*end_, range.begin});
   }
-  file_.file().read(range.begin, {into, range.size()});
+  read_in_requests(range.begin, {into, range.size()});
   end_ = is_near ? std::max(*end_, range.end) : range.end;
+}
+
+void InOrder::read_in_requests(std::uint64_t offset, std::span<std::byte> into) {
+  if (request_bytes_ == 0) request_bytes_ = choose_request_bytes(file_.file());
+  while (!into.empty()) {
+    const std::size_t bytes =
+        std::min<std::uint64_t>(into.size(), request_bytes_ - (offset % request_bytes_));
+    file_.file().read(offset, into.first(bytes));
+    into = into.subspan(bytes);
+    offset += bytes;
+  }
 }
 
 void InOrder::read_into_cache(Range range) {
@@ -49,7 +76,7 @@ void InOrder::read_into_cache(Range range) {
     const Range piece{at, std::min(at + MiB, range.end)};
     if (file_.is_resident(piece)) continue;
     discarded_.resize(MiB);
-    file_.file().read(at, std::span(discarded_).first(piece.size()));
+    read_in_requests(at, std::span(discarded_).first(piece.size()));
   }
 }
 

@@ -1,4 +1,4 @@
-// Reading a file on a streaming mount (io/mount.hpp) as cat would: one read at a time, from front to back.
+// Reading a file on a streaming mount (io/mount.hpp): one read at a time, from front to back.
 #pragma once
 
 #include <cstddef>
@@ -6,6 +6,7 @@
 #include <future>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "sys/numbers.hpp"
@@ -34,6 +35,7 @@ class InOrder {
   /// Waits for the turn, which lasts as long as the result.
   std::promise<void> take_turn();
 
+  void read_in_requests(std::uint64_t offset, std::span<std::byte> into);
   void read_into_cache(Range range);
   void share_block(std::uint64_t begin);
 
@@ -42,6 +44,7 @@ class InOrder {
   std::future<void> last_turn_;
 
   // For the thread whose turn it is.
+  std::uint64_t request_bytes_ = 0;            ///< 0 until the first read
   std::optional<std::uint64_t> end_;           ///< of what has been read since the last jump
   std::optional<std::uint64_t> shared_begin_;  ///< of the last block that was shared
   std::vector<std::byte> discarded_;           ///< for bytes that are only wanted in the cache

@@ -26,7 +26,6 @@ OpenFile::OpenFile(const SourceFile& source)
   } else {
     mapping_ = {static_cast<std::byte*>(address), [size = size_](std::byte* start) { munmap(start, size); }};
   }
-  if (in_order() != nullptr) posix_fadvise(descriptor, 0, 0, POSIX_FADV_SEQUENTIAL);
   struct stat status{};
   has_holes_ = fstat(descriptor, &status) != 0 || std::uint64_t{S_BLKSIZE} * status.st_blocks < size_;
   unsigned char byte = 0;

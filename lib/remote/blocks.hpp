@@ -11,6 +11,9 @@ namespace fst {
 /// larger one leaves fewer connections within the same memory.
 constexpr std::uint64_t remote_block_bytes = 4 * MiB;
 
+/// A connection has a socket and up to four descriptors inside libcurl, and a download has two more.
+constexpr unsigned descriptors_a_request = 7;
+
 inline std::uint64_t block_count(const RemoteFile& file) {
   return divide_up(file.size(), remote_block_bytes);
 }

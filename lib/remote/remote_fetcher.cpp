@@ -18,9 +18,6 @@ namespace {
 /// A smaller gap arrives sooner than the reply to another request would.
 constexpr std::uint64_t smallest_remote_gap = MiB;
 
-/// A connection has a socket and up to four descriptors inside libcurl, and a download has two more.
-constexpr unsigned descriptors_a_request = 7;
-
 /// Each read in flight has a thread, which spreads the work of TLS over the cores.
 class RemoteReader final : public Reader {
  public:
