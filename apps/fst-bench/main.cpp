@@ -43,15 +43,15 @@ struct Export {
 
 constexpr std::array<std::string_view, 5> options_that_write = {"save", "pack", "force", "write-manifest",
                                                                 "download"};
-constexpr std::array<std::string_view, 4> only_for_self_test = {"self-test", "parts", "timeout",
-                                                                "in-process"};
-constexpr std::array<std::string_view, 3> also_for_self_test = {"device", "size", "dir"};
+constexpr std::array<std::string_view, 3> only_for_self_test = {"self-test", "parts", "in-process"};
+constexpr std::array<std::string_view, 4> also_for_self_test = {"device", "size", "dir", "timeout"};
 
 struct Request {
   Sweep sweep;
   Gate gate;
   std::string baseline;
   selftest::Settings self_test;
+  std::string timeout;             ///< whose meaning depends on --self-test, which may come later
   std::vector<std::string> given;  ///< the names of the options
   std::array<Export, 4> exports = {{{"export-json", "Write what --json prints", to_json},
                                     {"export-markdown", "Write the tables and the verdict", to_markdown},
@@ -92,6 +92,10 @@ std::vector<app::Argument> bench_arguments(Request& request) {
   for (app::Argument& argument : app::load_arguments(sweep.options)) {
     if (std::ranges::count(options_that_write, argument.name) > 0) continue;
     if (argument.name == "min-gbps") argument.help = "Exit 6 if any case's median is slower than X GB/s";
+    if (argument.name == "timeout") {
+      argument.help = "Retry a failing server this long (90), or wait for a self-test's check (60)";
+      argument.set = [&request](const std::string& value) { request.timeout = value; };
+    }
     if (is_swept(argument.name)) {
       argument.value_name += ",...";
       argument.set = to_sweep(argument.name);
@@ -111,8 +115,6 @@ std::vector<app::Argument> bench_arguments(Request& request) {
                        [](const std::string&) {}});
   arguments.push_back({"parts", "P,...", "Self-test", "conformance, loads, speed, unpacking (default: all)",
                        [&](const std::string& value) { self_test.set_parts(value); }});
-  arguments.push_back({"timeout", "SECONDS", "Self-test", "After which a check counts as hung (default 60)",
-                       [&](const std::string& value) { self_test.set_timeout(value); }});
   arguments.push_back({"in-process", "", "Self-test", "For a debugger: no child processes, and no timeout",
                        [&](const std::string&) { self_test.in_process = true; }});
 
@@ -145,6 +147,7 @@ void test_machine(Request& request) {
   settings.device = request.sweep.options.device;
   settings.folder = request.sweep.folder;
   if (!request.sweep.sizes.empty()) settings.model_bytes = request.sweep.sizes.front();
+  if (request.has("timeout")) settings.set_timeout(request.timeout);
   selftest::run_self_test(settings, app::print, app::check_interrupt);
 }
 
@@ -215,6 +218,7 @@ int main(int argc, char** argv) {
   const auto run = [&](const app::Invocation& invocation) {
     check_mode(request, invocation);
     if (request.has("self-test")) return test_machine(request);
+    if (request.has("timeout")) request.sweep.options.set("timeout", request.timeout);
     request.sweep.paths = invocation.paths;
     const CancelScope interruptible(app::check_interrupt);
     transport = start_job(request.sweep);
