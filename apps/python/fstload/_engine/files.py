@@ -46,12 +46,23 @@ def open_files(
     return indexed, [index]
 
 
-def packed_weights(folder: str) -> list[str]:
-    """The folder's saved files, if any is packed. Nothing if it has other weights, since those come first."""
+def _saved_weights(folder: str) -> list[str]:
+    """The folder's saved files. Nothing if it has other weights, since those come first."""
     names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
-    if not any(name.endswith(_PACKED) for name in names) or has_other_weights(names):
+    if has_other_weights(names):
         return []
     return [os.path.join(folder, name) for name in names if RANK_FILE.fullmatch(name)]
+
+
+def packed_weights(folder: str) -> list[str]:
+    files = _saved_weights(folder)
+    return files if any(file.endswith(_PACKED) for file in files) else []
+
+
+def refuse_saved_ranks(folder: str) -> None:
+    """The engine would stop at their index, without saying why."""
+    if is_guarded(folder):
+        _refuse_ranks_among(_saved_weights(folder), {})
 
 
 def has_other_weights(names: Sequence[str]) -> bool:

@@ -17,6 +17,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_model, get_parallel
 
 import fstload
+from fstload._engine.files import refuse_saved_ranks
 from fstload._engine.loading import Loading
 from fstload._engine.options import Options
 from fstload._recording import Recorder, Totals, unobserved
@@ -116,6 +117,7 @@ class FstLoader(sglang_loader.DefaultModelLoader):  # type: ignore[misc]
         """The inherited method chooses the files and renames the tensors. Only its reading is replaced."""
         opened = []
         with unobserved():
+            refuse_saved_ranks(source.model_or_path)
             packed = self._loading.open_packed(
                 source.model_or_path, source.model_or_path, source.allow_patterns_overrides
             )
