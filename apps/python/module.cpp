@@ -211,6 +211,7 @@ void bind_checkpoint(nb::module_& module) {
   nb::class_<Options>(module, "Options").def_rw("names", &Options::names).def_ro("rank", &Options::rank);
   module.def("options", make_options, "settings"_a);
   nb::class_<Checkpoint>(module, "Checkpoint")
+      .def("versions", &Checkpoint::versions)
       .def("files",
            [](const Checkpoint& checkpoint) {
              nb::list files;

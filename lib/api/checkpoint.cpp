@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "api/state.hpp"
@@ -25,6 +27,16 @@ std::vector<std::string> Checkpoint::files() const {
   paths.reserve(state_->catalog->files.size());
   for (const SourceFile& file : state_->catalog->files) paths.push_back(file.path);
   return paths;
+}
+
+std::vector<std::string> Checkpoint::versions() const {
+  std::vector<std::string> versions;
+  versions.reserve(state_->catalog->files.size());
+  for (const SourceFile& file : state_->catalog->files) {
+    const FileIdentity& identity = file.identity;
+    versions.push_back(fmt::format("{:x}-{:x}-{:x}", identity.inode, identity.size, identity.modified_ns));
+  }
+  return versions;
 }
 
 std::vector<StoredTensor> Checkpoint::tensors() const {

@@ -229,7 +229,7 @@ std::optional<Refusal> Client::run(Service& service, const std::string& path, Er
   return Attempts(*this, service, path, errand, redirect).run();
 }
 
-double Client::stall_seconds() const { return std::max(timeout_seconds_ / 8, 0.5); }
+double Client::stall_seconds() const { return std::max(timeout_seconds_ / 8, 1.0); }
 
 void Document::begin_body(const HttpReply& reply) {
   reply_ = reply;

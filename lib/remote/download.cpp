@@ -88,7 +88,6 @@ void Download::start(const std::string& model, std::span<const Wanted> wanted, c
       const auto same = std::ranges::find(wanted, kept.name, &Wanted::name);
       clear_if_outdated(kept, same != wanted.end() ? same->file : find_again(kept.name), diagnostics);
     }
-    require_room();
     for (const auto& [remote, kept] : files_) kept.start();
   });
   with_file_errors(folder_, [&] { complete(small_files, {}); });
@@ -148,7 +147,9 @@ void Download::clear_if_outdated(const KeptVersion& seen, const RemoteFile* now,
 
 void Download::require_room() const {
   std::uint64_t needed = 0;
-  const std::uint64_t free = fs::space(folder_).available;  // first, since other ranks may be writing
+  std::error_code unknown;
+  const std::uint64_t free =
+      fs::space(folder_, unknown).available;  // first, since other ranks may be writing
   for (const auto& [remote, kept] : files_) {
     struct stat begun{};
     ::stat(unfinished_name(kept.path()).c_str(), &begun);

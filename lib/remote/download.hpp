@@ -37,6 +37,9 @@ class Download {
   void start(const std::string& model, std::span<const Wanted> wanted, const FindAgain& find_again,
              Diagnostics& diagnostics);
 
+  /// Throws Error (system) if what is lacking would not fit.
+  void require_room() const;
+
   /// Null unless it is one of the wanted.
   [[nodiscard]] KeptFile* kept(const RemoteFile& file);
 
@@ -47,7 +50,6 @@ class Download {
   void refuse_strangers(const std::string& model, std::span<const Wanted> wanted,
                         std::span<const KeptVersion> records) const;
   void clear_if_outdated(const KeptVersion& seen, const RemoteFile* now, Diagnostics& diagnostics) const;
-  void require_room() const;
   void complete(std::span<KeptFile* const> files, const OnProgress& on_progress) const;
 
   std::filesystem::path folder_;

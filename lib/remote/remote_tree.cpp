@@ -200,6 +200,7 @@ std::unique_ptr<Fetcher> RemoteTree::make_fetcher(std::span<const SourceFile> fi
     fail(Failure::unavailable, "--io {} reads local files, and not a URL. Drop it, or add --download.",
          name_of(request.io));
   }
+  if (download_) download_->require_room();
   std::vector<FileToFetch> to_fetch;
   for (const SourceFile& file : files) {
     RemoteFile& remote = pinned_file(file.path);

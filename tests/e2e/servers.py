@@ -1,9 +1,8 @@
-"""Servers on loopback for the tests of URLs: a real MinIO, and an unruly one that plays S3, the hub or the web."""
+"""Servers on loopback: a real MinIO, and an unruly one that plays S3, the hub or the web."""
 
 import hashlib
 import json
 import os
-import random
 import re
 import shutil
 import socket
@@ -19,7 +18,6 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from xml.sax.saxutils import escape
 
 import pytest
-from harness import write_safetensors
 
 KEY_ID, SECRET = "fst-tests", "never-show-this-secret"
 COMMIT = "c0" * 20
@@ -83,6 +81,7 @@ class Request:
     path: str
     query: dict
     headers: dict  # by name in lower case
+    port: int  # the client's
 
     @property
     def range(self):
@@ -236,7 +235,7 @@ class _Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         headers = {name.lower(): value for name, value in self.headers.items()}
         query = dict(parse_qsl(url.query, keep_blank_values=True))
-        reply = self.server.unruly.answer(Request(unquote(url.path), query, headers))
+        reply = self.server.unruly.answer(Request(unquote(url.path), query, headers, self.client_address[1]))
         self.send_response(reply.status)
         for name, value in ({"Content-Length": len(reply.body)} | reply.headers).items():
             if value is not None:
@@ -264,25 +263,3 @@ def first_times(count, fault, when=lambda request: request.is_for_data):
 
 def cut(reply, ending="closed", share=0.5):
     reply.cut_at, reply.ending = int(len(reply.body) * share), ending
-
-
-def write_wide_model(folder, layers=2, seed=0):
-    """A Llama of 20 MiB a layer in a file for each, whose tensors span many requests. Gives the tensors."""
-    config = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "vocab_size": 8}
-    shapes = {f"self_attn.{name}_proj": (1024, 1024) for name in "qkvo"}
-    shapes |= {"mlp.gate_proj": (2048, 1024), "mlp.up_proj": (2048, 1024), "mlp.down_proj": (1024, 2048)}
-    source, tensors, weight_map = random.Random(seed), {}, {}
-    for layer in range(layers):
-        own = {
-            f"model.layers.{layer}.{name}.weight": ("F16", shape, source.randbytes(2 * shape[0] * shape[1]))
-            for name, shape in shapes.items()
-        }
-        path = write_safetensors(folder / f"model-{layer + 1:05}-of-{layers:05}.safetensors", own)
-        tensors |= own
-        weight_map |= dict.fromkeys(own, path.name)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    (folder / "config.json").write_text(
-        json.dumps(config | {"model_type": "llama", "num_hidden_layers": layers})
-    )
-    (folder / "tokenizer.json").write_text("{}")
-    return tensors

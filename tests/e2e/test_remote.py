@@ -26,7 +26,8 @@ def test_a_folder_an_index_and_a_file(client, server, site, top):
     assert client.tensors(f"{top}/one.safetensors") == {0: summary(weights("d"))}
 
 
-def test_options_act_as_on_the_local_folder(client, wide, site, top):
+def test_options_act_as_on_the_local_folder(client, wide, site):
+    top = "s3://bucket"
     for options in (
         ["--tp", 4],
         ["--tp", 2, "--rank", 1, "--share", "off", "--dtype", "f32", "--verify", "full"],
@@ -136,7 +137,8 @@ def test_tls_is_verified_and_never_given_up(client, server, site, tmp_path):
     if not shutil.which("openssl"):
         pytest.skip("needs the openssl command")
     pem = tmp_path / "server.pem"
-    request = "req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1".split()
+    request = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=test"]
+    request += ["-addext", "subjectAltName=IP:127.0.0.1"]
     pem.write_bytes(subprocess.check_output(["openssl", *request, "-keyout", "-"], stderr=subprocess.DEVNULL))
     write_model(site)
     trusting = {"SSL_CERT_FILE": str(pem)}
@@ -256,16 +258,18 @@ class TestS3:
         assert (part in message, SECRET in message) == (True, False), message
 
 
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    with minio(tmp_path_factory.mktemp("minio")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def url(store, wide_original):
+    return store.upload(wide_original[0], "team a+b/wide=é")
+
+
 class TestRealServer:
-    @pytest.fixture(scope="class")
-    def store(self, tmp_path_factory):
-        with minio(tmp_path_factory.mktemp("minio")) as running:
-            yield running
-
-    @pytest.fixture(scope="class")
-    def url(self, store, wide_original):
-        return store.upload(wide_original[0], "team a+b/wide=é")
-
     @pytest.fixture
     def client(self, store):
         fst = Fst()

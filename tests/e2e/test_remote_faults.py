@@ -8,8 +8,9 @@ import threading
 import pytest
 from checkpoints import assert_mentions
 from harness import listed
+from remote_fixtures import write_wide_model
 from saving import write_model
-from servers import Reply, cut, first_times, write_wide_model
+from servers import Reply, cut, first_times
 
 
 def shift_range(reply):
@@ -99,7 +100,9 @@ def test_a_retry_goes_on_where_the_reply_stopped(client, server, site, wide, end
 )
 def test_a_lasting_fault_ends_the_load(client, server, wide, fault, parts):
     server.meddle = first_times(10_000, fault)
-    assert_mentions(client.error(1, "s3://bucket", "--timeout", 1), "s3://bucket/model-0000", *parts)
+    timeout = 1 if "--timeout" in parts else 200
+    message = client.error(1, "s3://bucket", "--timeout", timeout, "--threads", 1, "--queue-depth", 1)
+    assert_mentions(message, "s3://bucket/model-0000", *parts)
 
 
 def test_a_config_that_cannot_be_had_is_not_taken_for_an_absent_one(client, server, site):

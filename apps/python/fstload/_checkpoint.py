@@ -63,6 +63,11 @@ class Checkpoint:
         return self._checkpoint.files()
 
     @property
+    def versions(self) -> dict[str, str]:
+        """For each file, a text that is another once the file has been replaced or written to."""
+        return dict(zip(self.files, self._checkpoint.versions(), strict=True))
+
+    @property
     def metadata(self) -> dict[str, str] | None:
         """The files' `__metadata__`; where they differ on a name, the first counts. None if none has any."""
         pairs = self._checkpoint.metadata()

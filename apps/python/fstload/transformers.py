@@ -18,6 +18,7 @@ from fstload._dtypes import array_shape, stored_name
 from fstload._engine.files import is_guarded, is_plain
 from fstload._errors import CheckpointError, UsageError
 from fstload._options import OPENING, READING, Path, device_in_torch
+from fstload._remote import RemoteModel, finish_download, is_url, without_secrets
 from fstload._torch_memory import empty, torch_device, torch_dtype
 
 __all__ = ["from_pretrained"]
@@ -41,16 +42,20 @@ _REMEDIES = {
 def from_pretrained(cls: Any, path: Path, *arguments: Any, device: Any = None, **keywords: Any) -> Any:
     """`cls.from_pretrained(path, ...).to(device)`, for a model class or an Auto class, but faster.
 
-    `path` is a folder, or org/name in the local Hugging Face cache. `device` is the first GPU by default, or
-    else the CPU. fst's options for reading, such as `io`, go to fst, and all other keywords to transformers.
+    `path` is a folder, a URL, or org/name in the local Hugging Face cache. `device` is the first GPU by
+    default, or else the CPU. fst's options for reading, such as `io`, go to fst, and all other keywords to
+    transformers.
     """
     _refuse_unsupported(keywords)
     place = device_in_torch(_one_device(device, keywords.pop("device_map", None)))
     options = {name: keywords.pop(name) for name in (OPENING | READING) & keywords.keys()}
+    remote = RemoteModel.prepare(str(path), options) if is_url(path) else None
     checkpoint = Checkpoint(path, **options)
     folder = os.fsdecode(path) if os.path.isdir(path) else os.path.dirname(checkpoint.files[0]) or "."
+    if remote:
+        folder, checkpoint = remote.folder, remote.require_same(checkpoint)
     settings = _read_settings(folder)
-    if named_file := settings.get("transformers_weights"):
+    if not remote and (named_file := settings.get("transformers_weights")):
         checkpoint = Checkpoint(os.path.join(folder, named_file), **options)
     else:
         checkpoint = _as_transformers_reads(checkpoint, folder, options)
@@ -59,9 +64,11 @@ def from_pretrained(cls: Any, path: Path, *arguments: Any, device: Any = None, *
         weights = _Weights(checkpoint, transfer, _likely_dtype(keywords, settings))
         cls = _settle_config(cls, folder, keywords)
         loaded = cls.from_pretrained(None, *arguments, state_dict=weights.promises(), **keywords)
+    if remote:
+        finish_download(path, options)
     model = loaded[0] if keywords.get("output_loading_info") else loaded
     model.to(torch_device(transfer.device))  # buffers that no checkpoint holds, and missing weights
-    model.name_or_path = model.config.name_or_path = os.fsdecode(path)
+    model.name_or_path = model.config.name_or_path = without_secrets(os.fsdecode(path))
     if model.can_generate() and keywords.get("generation_config") is None:
         model.generation_config = _generation_config(folder) or model.generation_config
     return loaded

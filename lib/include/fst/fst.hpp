@@ -41,6 +41,10 @@ class Checkpoint {
 
   [[nodiscard]] std::vector<std::string> files() const;
 
+  /// For each of files(), a text that is another once the file has been replaced or written to. Processes
+  /// that each open a URL can compare these, to be sure that they load the same version.
+  [[nodiscard]] std::vector<std::string> versions() const;
+
   /// In the order of the files, and within each of the bytes.
   [[nodiscard]] std::vector<StoredTensor> tensors() const;
 

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 import fstload
-from fstload._engine.files import open_files, open_packed
+from fstload._engine.files import is_guarded, open_files, open_packed
 from fstload._engine.options import Options
 from fstload._engine.summary import summary
 from fstload._recording import Recorder, Totals
+from fstload._recording.mapped import can_be_mapped
 from fstload._recording.unpacked import checked_on_cpu
+from fstload._remote import RemoteModel, without_secrets
 
 
 class Loading:
@@ -65,6 +67,16 @@ class Loading:
             self.check(model, [folder], self._options.opening | {"variant": "ranks"})
         return checkpoint
 
+    def open_remote(self, remote: RemoteModel, chooses_files: object) -> fstload.Checkpoint:
+        if chooses_files or is_guarded(remote.folder):
+            raise fstload.UsageError(
+                f"{without_secrets(remote.url)} is only a part of a model, or a model that chooses among its "
+                "files itself. Give the original checkpoint, or a local copy."
+            )
+        options = self._options.opening_for(remote)
+        self.check(remote.folder, [remote.url], options)
+        return remote.require_same(fstload.open(remote.url, **options))
+
     def tensors(self, checkpoint: fstload.Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
         if self._recorder is None:
             self._check_stored_checksums(checkpoint, set(checkpoint.tensors))
@@ -99,7 +111,7 @@ class Loading:
             return
         by_file = defaultdict(list)
         for name in names:
-            if not checkpoint.tensors[name].packed:  # A transfer has read those.
+            if can_be_mapped(checkpoint.tensors[name]):  # A transfer has read the others.
                 by_file[checkpoint.tensors[name].file].append(name)
         for file, names_in_file in by_file.items():
             self._stream([file], self._options.opening | {"names": names_in_file})

@@ -7,7 +7,7 @@ from typing import Any
 from fstload._errors import UsageError
 from fstload._options import parse
 
-_OF_OPENING = ("allow_trailing_bytes",)
+_OF_OPENING = ("allow_trailing_bytes", "timeout")
 _OF_READING = ("io", "direct", "share", "threads", "chunk_size", "queue_depth", "verify", "verbose")
 _OF_CHECKING = ("check", "sha256", "check_finite")
 
@@ -18,7 +18,7 @@ class Options:
     def __init__(self, config: object, engine: str, of_engine: tuple[str, ...] = ()) -> None:
         """`of_engine` names those that are for the engine's default loader."""
         self.engine = engine
-        known = _OF_READING + _OF_CHECKING + _OF_OPENING + of_engine
+        known = _OF_READING + _OF_CHECKING + _OF_OPENING + ("download",) + of_engine
         if not isinstance(config, Mapping):
             raise UsageError(f"--model-loader-extra-config must be a JSON object, not {config!r}.")
         given = {str(key).replace("-", "_"): value for key, value in config.items() if value is not None}
@@ -31,7 +31,12 @@ class Options:
             {name: given[name] for name in names if name in given}
             for names in (of_engine, _OF_OPENING, _OF_READING, _OF_CHECKING)
         )
-        parse(self.opening | self.reading)
+        self._download = {"download": given["download"]} if "download" in given else {}
+        parse(self.opening | self.reading | self._download)
+
+    def opening_for(self, remote: object) -> dict[str, Any]:
+        """`opening`, with any download if the model is remote."""
+        return self.opening | self._download if remote else self.opening
 
     @property
     def asks_to_verify(self) -> bool:

@@ -12,12 +12,17 @@ import torch
 from fstload import Checkpoint, StoredTensor
 from fstload._dtypes import array_shape
 from fstload._recording.interception import unobserved
+from fstload._remote import is_url
 from fstload._torch_memory import torch_dtype
 
 _torch_types: dict[str, torch.dtype] = {}
 
 # Making a few in a row, while the code for it is in the processor's cache, takes much less time.
 _MADE_TOGETHER = 64
+
+
+def can_be_mapped(stored: StoredTensor) -> bool:
+    return not stored.packed and not is_url(stored.file)
 
 
 def names_by_file(checkpoint: Checkpoint) -> Iterator[list[str]]:

@@ -12,7 +12,7 @@ import torch
 
 from fstload import Checkpoint
 from fstload._recording.interception import intercept, unobserved
-from fstload._recording.mapped import mapped_groups, mapped_tensor, names_by_file
+from fstload._recording.mapped import can_be_mapped, mapped_groups, mapped_tensor, names_by_file
 from fstload._recording.queue import Copy, CopyQueue
 from fstload._recording.unpacked import Unpacker
 from fstload._recording.views import View, through_clone
@@ -73,7 +73,7 @@ class Recorder:
     - A clone, such as `contiguous` and `to` make, is mostly a step on the way to a parameter, so its copies
       come from the checkpoint too. It is filled before anything else uses it, or if it is kept.
 
-    The tensors of a packed file map nothing, and are themselves filled by the last rule.
+    The tensors of a packed or remote file map nothing, and are themselves filled by the last rule.
     """
 
     def __init__(self, options: Mapping[str, Any], defers_clones: bool = True) -> None:
@@ -93,7 +93,7 @@ class Recorder:
 
     def tensors(self, checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
         for names in names_by_file(checkpoint):
-            if checkpoint.tensors[names[0]].packed:
+            if not can_be_mapped(checkpoint.tensors[names[0]]):
                 yield from self._unpacked_tensors(checkpoint, names)
                 continue
             for group in mapped_groups(checkpoint, names, self._mappings.append):
@@ -240,7 +240,9 @@ class Recorder:
         name, destination, offset, shape, strides, dtype = copy
         # From a new mapping, since the code may have changed its own tensor in the meantime.
         stored = checkpoint.tensors[name]
-        whole = self._unpacker.read(checkpoint, [name])[name] if stored.packed else mapped_tensor(stored)
+        whole = (
+            mapped_tensor(stored) if can_be_mapped(stored) else self._unpacker.read(checkpoint, [name])[name]
+        )
         view = torch.empty(0, dtype=dtype or whole.dtype, device="cpu")
         view.set_(whole.untyped_storage(), offset, shape, strides)
         with torch.inference_mode():  # in which any tensor may be written, whichever mode it was made in

@@ -1,4 +1,4 @@
-"""A packed file's tensors as ordinary CPU tensors. No mapping can show them, so fst reads them on demand."""
+"""Packed or remote tensors as ordinary CPU tensors. No mapping can show them, so fst reads them on demand."""
 
 import ctypes
 import mmap

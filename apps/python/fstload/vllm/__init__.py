@@ -8,6 +8,7 @@ def register() -> None:
     from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
     from fstload.vllm.headers import show_packed_headers
+    from fstload.vllm.urls import accept_urls
 
     class Fst(BaseModelLoader):  # type: ignore[misc]
         def __new__(cls, load_config: Any) -> Any:
@@ -20,3 +21,4 @@ def register() -> None:
 
     register_model_loader("fst")(Fst)
     show_packed_headers()
+    accept_urls()

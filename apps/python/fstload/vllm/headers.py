@@ -1,4 +1,4 @@
-"""vLLM reads a folder's safetensors headers before it builds a model. This shows it the packed ones too.
+"""vLLM reads a folder's safetensors headers before it builds a model. This adds packed and remote ones.
 
 It learns there whether a tied head has weights of its own, and which layers GPTQ or AWQ left unquantised.
 """
@@ -11,6 +11,7 @@ from typing import Any
 
 import fstload
 from fstload._engine.files import packed_weights
+from fstload.vllm.urls import remote_models
 
 _MODULE, _READER = "vllm.transformers_utils.config", "_read_safetensors_metadata_in_dir"
 
@@ -25,8 +26,8 @@ def require_packed_headers(folder: str) -> None:
     """A model that was built without them would pass over weights."""
     if not _is_shown():
         raise fstload.UnavailableError(
-            f"{folder} is packed, and fst cannot show this release of vLLM its headers. Upgrade fst, or save "
-            "the model again without --pack."
+            f"{folder} is packed or remote, and fst cannot show this release of vLLM its headers. Upgrade "
+            "fst, or serve a local copy that is not packed."
         )
 
 
@@ -35,7 +36,10 @@ def _is_shown() -> bool:
 
 
 def _read_headers(read_plain: Callable[[Path], dict[str, Any]], folder: Path) -> dict[str, Any]:
-    files = packed_weights(str(folder))
+    remote = remote_models.get(str(folder))
+    files = [remote.url] if remote else packed_weights(str(folder))
+    # Of saved ranks, only the names and types matter here.
+    ranks = {"rank": 0} if remote else {}
     if not files:
         return read_plain(folder)
     return {
@@ -45,5 +49,5 @@ def _read_headers(read_plain: Callable[[Path], dict[str, Any]], folder: Path) ->
             "data_offsets": [each.offset, each.offset + each.nbytes],
         }
         for file in files
-        for name, each in fstload.open(file, allow_trailing_bytes=True).tensors.items()
+        for name, each in fstload.open(file, allow_trailing_bytes=True, **ranks).tensors.items()
     }

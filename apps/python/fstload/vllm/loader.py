@@ -15,8 +15,10 @@ import fstload
 from fstload._engine.loading import Loading
 from fstload._engine.options import Options
 from fstload._recording import Totals, unobserved
+from fstload._remote import RemoteModel, finish_download
 from fstload.vllm.headers import require_packed_headers
 from fstload.vllm.saved_state import SavedState
+from fstload.vllm.urls import OF_VLLM, REMOTE_MODEL, remote_models
 
 logger = init_logger("vllm.fstload")  # vLLM shows only the loggers below its own
 
@@ -36,9 +38,10 @@ class FstLoader(DefaultModelLoader):  # type: ignore[misc]
     counter_before_loading_weights: float  # the start of the time that vLLM logs
 
     def __init__(self, load_config: Any) -> None:
-        self._options = Options(
-            load_config.model_loader_extra_config or {}, "vLLM", ("enable_weights_track",)
-        )
+        self._options = Options(load_config.model_loader_extra_config or {}, "vLLM", OF_VLLM)
+        self._remote: RemoteModel | None = self._options.of_engine.pop(REMOTE_MODEL, None)
+        if self._remote:
+            remote_models[self._remote.folder] = self._remote
         inherited = copy.copy(load_config)
         inherited.load_format, inherited.model_loader_extra_config = "auto", self._options.of_engine
         super().__init__(inherited)
@@ -49,13 +52,21 @@ class FstLoader(DefaultModelLoader):  # type: ignore[misc]
         return self._loading.totals
 
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
-        saved = SavedState.find(model_config.model, self._options.opening)
+        remote = self._remote_at(model_config.model)
+        opening = self._options.opening_for(remote)
+        saved = SavedState.find(model_config.model, opening, remote)
         with self._loading.recording(shares=saved is None and _has_other_ranks()) as recorder:
             if saved:
                 self._loading.check(model_config.model, saved.paths, saved.options)
                 saved.load(model, model_config, recorder)
             else:
                 super().load_weights(model, model_config)
+        if remote:
+            finish_download(*((saved.paths, saved.options) if saved else (remote.url, opening)))
+
+    def _remote_at(self, folder: str) -> RemoteModel | None:
+        """A draft model has the same options as its target."""
+        return self._remote if self._remote and self._remote.folder == folder else None
 
     def reload_model(self, vllm_config: Any, model_config: Any, *arguments: Any, **keywords: Any) -> None:
         """Releases that lack this method run the model's load_weights on get_all_weights themselves."""
@@ -77,6 +88,9 @@ class FstLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def _checked_checkpoint(self, source: Any) -> fstload.Checkpoint | None:
         name = source.model_or_path
+        if remote := self._remote_at(name):
+            require_packed_headers(name)
+            return self._loading.open_remote(remote, source.subfolder or source.allow_patterns_overrides)
         local = os.path.join(name, source.subfolder or "")
         if packed := self._loading.open_packed(name, local, source.allow_patterns_overrides):
             require_packed_headers(local)

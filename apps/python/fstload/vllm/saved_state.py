@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from vllm.model_executor.model_loader import ShardedStateLoader
 import fstload
 from fstload._engine.files import RANK_FILE, has_other_weights, is_plain
 from fstload._recording import Recorder
+from fstload._remote import RemoteModel
 from fstload.vllm.shard_files import digest
 from fstload.vllm.versions import installed_version
 
@@ -47,13 +49,13 @@ def _has_method(module: torch.nn.Module) -> bool:
     return getattr(module, "quant_method", None) is not None
 
 
-def _rank_files(folder: str) -> dict[tuple[int, int], list[str]]:
+def _rank_files(folder: str, remote: RemoteModel | None) -> dict[tuple[int, int], list[str]]:
     """By stage and rank. Nothing if there are other weights, which is what vLLM would load."""
     files: dict[tuple[int, int], list[str]] = defaultdict(list)
-    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    names = sorted(remote.versions if remote else os.listdir(folder) if os.path.isdir(folder) else [])
     for name in () if has_other_weights(names) else names:
         if match := RANK_FILE.fullmatch(name):
-            files[int(match[1] or 0), int(match[2])].append(os.path.join(folder, name))
+            files[int(match[1] or 0), int(match[2])].append(name)
     return dict(files)
 
 
@@ -64,11 +66,15 @@ class SavedState:
     folder: str
     paths: list[str]
     options: dict[str, Any]  # with which `paths` give this rank alone
+    remote: RemoteModel | None = None
 
     @classmethod
-    def find(cls, folder: str, options: Mapping[str, Any]) -> "SavedState | None":
-        files = _rank_files(folder)
-        if not files or is_plain(fstload.open(min(files.values())[0], **options).metadata or {}):
+    def find(
+        cls, folder: str, options: Mapping[str, Any], remote: RemoteModel | None = None
+    ) -> "SavedState | None":
+        files = _rank_files(folder, remote)
+        path_of = remote.url_of if remote else partial(os.path.join, folder)
+        if not files or is_plain(fstload.open(path_of(min(files.values())[0]), **options).metadata or {}):
             return None
         stages, ranks = get_pp_group(), get_tp_group()
         own = files.get((stages.rank_in_group, ranks.rank_in_group))
@@ -80,14 +86,21 @@ class SavedState:
                 f"of {ranks.world_size} in stage {stages.rank_in_group} of {stages.world_size}. Serve it "
                 "with the sizes that it was saved for."
             )
-        if os.path.basename(own[0]).startswith("model-pp-"):
-            return cls(folder, own, dict(options))
+        if own[0].startswith("model-pp-"):
+            return cls(folder, [path_of(name) for name in own], dict(options), remote)
         # Given the folder, fst also compares this rank's save with another's.
-        return cls(folder, [folder], {**options, "rank": ranks.rank_in_group, "variant": "ranks"})
+        return cls(
+            folder,
+            [remote.url if remote else folder],
+            {**options, "rank": ranks.rank_in_group, "variant": "ranks"},
+            remote,
+        )
 
     def load(self, model: torch.nn.Module, model_config: Any, recorder: Recorder) -> None:
         """Call it during the recorder's recording."""
         checkpoint = fstload.open(self.paths, **self.options)
+        if self.remote:
+            self.remote.require_same(checkpoint)
         self._require_layout(checkpoint.metadata or {}, model)
         state = state_of(model)
         tensors = dict(recorder.tensors(checkpoint))
