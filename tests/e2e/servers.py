@@ -27,7 +27,7 @@ NOWHERE = "http://127.0.0.1:1"  # nothing listens there
 def clean_environment(home):
     """No credentials or proxies of the machine's own, and no endpoint off loopback."""
     theirs = re.compile(
-        r"AWS_|HF_|S3_|HUGGING|TRANSFORMERS_OFFLINE|XDG_|.*_proxy$|.*CA_BUNDLE|SSL_CERT", re.I
+        r"AWS_|HF_(?!.*TIMEOUT)|S3_|HUGGING|TRANSFORMERS_OFFLINE|XDG_|.*_proxy$|.*CA_BUNDLE|SSL_CERT", re.I
     )
     return {name: "" for name in os.environ if theirs.match(name)} | {
         "HOME": str(home),

@@ -12,9 +12,11 @@ from servers import SECRET, cut
 pytest.importorskip("fstload", exc_type=ModuleNotFoundError)
 
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import fstload.torch
+from fstload.transformers import from_pretrained
 
 
 @pytest.fixture(autouse=True)
@@ -72,9 +74,6 @@ def test_ctrl_c_while_opening(server, wide):
 
 @pytest.mark.parametrize("downloads", [False, True])
 def test_from_pretrained(server, site, tmp_path, downloads):
-    transformers = pytest.importorskip("transformers")
-    from fstload.transformers import from_pretrained
-
     sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
     original = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=2, **sizes))
     original.save_pretrained(site, max_shard_size=4000)

@@ -32,7 +32,7 @@ def test_a_url_loads_as_its_folder(llama, tmp_path, place):
     ours = load(URL, "fst", place)
     assert_same(ours, load(llama, "auto", place))
     assert [(report["io"], report["proof"]) for report in ours.loader.totals.reports] == [
-        ("http", "verified")
+        ("http", "checksummed")
     ]
     assert ours.config.model_config.served_model_name == URL
     assert not list((tmp_path / "home").rglob("*.safetensors*"))
