@@ -24,10 +24,12 @@ bool needs_no_host_checksums(const Catalog& catalog, const Options& options) {
 }  // namespace
 
 /// Pinning the page cache is as fast as four copying threads, but the bus stands idle whenever pages are
-/// unpinned. So it pays only where there are too few threads to fill the bus by copying.
+/// unpinned. So it pays only where there are too few threads to fill the bus by copying. A streamed save is
+/// written by whoever delivers, which would be the borrower alone.
 bool Tuner::borrows(const Layout& layout, const Tuning& tuning) const {
   constexpr unsigned most_threads = 5;
   const PipelineSettings& settings = tuning.settings;
+  if (setup_.options.stream && !setup_.options.save.empty()) return false;
   return settings.path == Path::bus && setup_.devices.front().id.kind == DeviceKind::cuda &&
          tuning.traits.lends && settings.threads <= most_threads &&
          !feeds_parts(settings.path, layout, setup_.devices.size()) &&
@@ -66,6 +68,8 @@ std::uint64_t Tuner::best_copy_bytes(const Tuning& tuning) const {
 unsigned Tuner::spare_slots(const Tuning& tuning) const {
   if (tuning.settings.path == Path::host) return tuning.traits.cold ? 4 : 0;
   if (tuning.settings.borrows) return tuning.settings.threads == 1 ? 2 : 3;
+  // A thread holds a slot for as long as it packs the slot's bytes.
+  if (setup_.options.stream && setup_.options.pack) return std::max(tuning.settings.threads, 4U);
   if (unpacks_from_cache(tuning)) return 3;
   return keeps_weights_in_scratch(setup_.options) ? 6 : 4;
 }

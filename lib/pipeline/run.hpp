@@ -120,8 +120,10 @@ struct Run {
     return !window.from_scratch && is_vouched_for(catalog.tensors[schedule.sources_of(window).front()]);
   }
 
+  /// Less than a chunk is quicker to copy.
   [[nodiscard]] bool may_borrow(const Window& window) const {
-    return settings.borrows && window.stretch_count == 1 && (!settings.checksums || is_vouched_for(window));
+    return settings.borrows && window.stretch_count == 1 && window.stored.size() >= settings.chunk_bytes &&
+           (!settings.checksums || is_vouched_for(window));
   }
 
   /// Whether a piece's bytes go into an output unchanged.
