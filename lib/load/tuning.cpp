@@ -50,8 +50,10 @@ unsigned Tuner::default_threads(const FetchTraits& traits) const {
   return std::max(threads, std::min(own_reads, plenty));
 }
 
-bool Tuner::unpacks_from_cache(const Tuning& tuning) const {
-  return !setup_.catalog->packed.empty() && !tuning.traits.cold && setup_.devices.size() == 1;
+/// Whether there are threads enough to fill a bus with packed bytes.
+bool Tuner::fills_bus_packed(const Tuning& tuning) const {
+  return !setup_.catalog->packed.empty() && !tuning.traits.cold && setup_.devices.size() == 1 &&
+         tuning.settings.threads > most_threads_past_cache;
 }
 
 /// A copy costs about 3 microseconds beyond its bytes, so it takes 8 MiB to reach 98% of PCIe 5, and 4 MiB to
@@ -59,7 +61,7 @@ bool Tuner::unpacks_from_cache(const Tuning& tuning) const {
 /// adds to the cost of each window, and borrowing adds far more.
 std::uint64_t Tuner::best_copy_bytes(const Tuning& tuning) const {
   if (tuning.settings.borrows) return 32 * MiB;
-  if (unpacks_from_cache(tuning)) return 16 * MiB;
+  if (fills_bus_packed(tuning)) return 16 * MiB;
   return setup_.devices.size() > 2 ? 4 * MiB : 8 * MiB;
 }
 
@@ -70,7 +72,7 @@ unsigned Tuner::spare_slots(const Tuning& tuning) const {
   if (tuning.settings.borrows) return tuning.settings.threads == 1 ? 2 : 3;
   // A thread holds a slot for as long as it packs the slot's bytes.
   if (setup_.options.stream && setup_.options.pack) return std::max(tuning.settings.threads, 4U);
-  if (unpacks_from_cache(tuning)) return 3;
+  if (fills_bus_packed(tuning)) return 3;
   return keeps_weights_in_scratch(setup_.options) ? 6 : 4;
 }
 

@@ -27,7 +27,7 @@ class Tuner {
  private:
   [[nodiscard]] unsigned default_threads(const FetchTraits& traits) const;
   [[nodiscard]] bool borrows(const Layout& layout, const Tuning& tuning) const;
-  [[nodiscard]] bool unpacks_from_cache(const Tuning& tuning) const;
+  [[nodiscard]] bool fills_bus_packed(const Tuning& tuning) const;
   [[nodiscard]] std::uint64_t best_copy_bytes(const Tuning& tuning) const;
   [[nodiscard]] unsigned spare_slots(const Tuning& tuning) const;
   std::uint64_t size_slots(const Layout& layout, std::uint64_t in_flight, Tuning& tuning) const;

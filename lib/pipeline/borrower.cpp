@@ -8,8 +8,8 @@
 namespace fst {
 namespace {
 
-/// In bytes a second: less than a thread can copy, so that the others never hold the borrower up.
-constexpr double copying_rate = 5e9;
+/// In bytes a second: a little less than a thread can copy, so that the others never hold the borrower up.
+constexpr double copying_rate = 7e9;
 
 /// The part of the borrower's time that goes to pinning.
 constexpr double pinning_share = 0.7;
