@@ -137,9 +137,9 @@ class Campaign {
     const auto holds = [&](const std::function<bool()>& test) {
       return !group_.gather(1, [&] { return std::string(test() ? "yes" : ""); }).front().empty();
     };
-    streams_ = holds([&] { return is_on_streaming_mount(catalog_.files); });
+    subject_.streams = holds([&] { return is_on_streaming_mount(catalog_.files); });
     subject_.can_be_warm =
-        !streams_ || !holds([&] { return drops_pages_on_opening(catalog_.files.front()); });
+        !subject_.streams || !holds([&] { return drops_pages_on_opening(catalog_.files.front()); });
   }
 
   [[nodiscard]] bool is_asked_for(const Case& one) const {
@@ -171,7 +171,7 @@ class Campaign {
               ? "A URL is fetched anew for each load, so none is warm."
               : "The mount drops a file's cached pages whenever it is opened, so no load is warm.");
     }
-    if (streams_ && !is_asked_for(one))
+    if (subject_.streams && !is_asked_for(one))
       throw GroupError(Failure::unavailable,
                        "--io mmap could make this mount download the files many times.");
     if (one.options.io == Io::mmap && one.options.direct == Direct::on) {
@@ -241,7 +241,7 @@ class Campaign {
   Ceiling measure_ceiling(const Case& one, Resource resource) {
     if (resource == Resource::bus) return measure_bus(group_, one.processes, devices_[&one]);
     if (subject_.is_remote) return measure_requests(group_, one.processes, catalog_);
-    if (resource == Resource::storage && streams_)
+    if (resource == Resource::storage && subject_.streams)
       return measure_streaming_mount(group_, one.processes, catalog_.files);
     return measure_reads(group_, one.processes, resource, catalog_.files);
   }
@@ -270,7 +270,6 @@ class Campaign {
   std::vector<std::string> paths_;
   const OnProgress& on_progress_;
   Catalog catalog_;
-  bool streams_ = false;      ///< the files are on a streaming mount
   std::vector<Case*> cases_;  ///< those still available, and first those that were asked for
   std::map<const Case*, std::vector<DeviceInfo>> devices_;
   std::map<unsigned, Reference> references_;

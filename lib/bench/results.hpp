@@ -45,6 +45,7 @@ struct Subject {
   std::vector<Ceiling> ceilings;
   std::optional<PackingSurvey> packing;
   bool is_remote = false;
+  bool streams = false;     ///< it is on a streaming mount
   bool can_be_warm = true;  ///< if not, the page cache has no ceiling, and storage serves every read
 };
 

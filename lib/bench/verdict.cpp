@@ -28,7 +28,7 @@ std::string explain_packing(const Case& best, const Subject& subject) {
       *best.packed_speedup());
 }
 
-Finding explain(const Case& best, const Machine& machine) {
+Finding explain(const Case& best, const Subject& subject, const Machine& machine) {
   std::string kind = best.asked == Cache::cold ? "Cold loads" : "Warm loads";
   if (best.cache != best.asked) kind = fmt::format("Loads meant to be {}", name_of(best.asked));
   Finding finding;
@@ -63,9 +63,10 @@ Finding explain(const Case& best, const Machine& machine) {
     finding.detail += fmt::format("It keeps {:.1f} of {} busy.", busy, format_count(cpus, "CPU"));
   } else {
     finding.headline = fmt::format("{} fall short of {}", kind, limiter);
-    finding.detail +=
-        fmt::format("It keeps {:.1f} of {} busy: sweep --threads, --queue-depth and --chunk-size.", busy,
-                    format_count(cpus, "CPU"));
+    const bool waits_for_mount = subject.streams && best.limit->resource == Resource::storage;
+    finding.detail += fmt::format("It keeps {:.1f} of {} busy: {}.", busy, format_count(cpus, "CPU"),
+                                  waits_for_mount ? "raise the mount's read_ahead_kb, or load from its URL"
+                                                  : "sweep --threads, --queue-depth and --chunk-size");
   }
   constexpr double clearly_slower = 0.9;
   if (best.speedup().value_or(1) < clearly_slower) {
@@ -146,7 +147,7 @@ void judge(Results& results) {
       if (best == nullptr || one.seconds() < best->seconds()) best = &one;
     }
     if (best == nullptr) continue;
-    results.verdict.push_back(explain(*best, results.machine));
+    results.verdict.push_back(explain(*best, *largest, results.machine));
     results.verdict.back().detail += explain_packing(*best, *largest);
     results.verdict.back().best = best - results.cases.data();
   }
