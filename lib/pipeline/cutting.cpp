@@ -32,6 +32,7 @@ void aim(const Run& run, const Ledger& ledger, Piece& piece) {
 bool may_skip_bytes(const Run& run, const Window& window) {
   if (window.packed) return false;  // its stretches have left out all that can be
   if (run.settings.path == Path::direct) return true;
+  if (run.settings.path == Path::bus && !run.gathers()) return false;  // it is uploaded and summed whole
   return run.layout.skips_bytes() &&
          std::ranges::none_of(run.schedule.sources_of(window), [&](std::uint32_t source) {
            return run.catalog.tensors[source].stored_crc.has_value();

@@ -110,9 +110,10 @@ struct Run {
   }
 
   /// Whether a source's stored checksums are checked on the devices, so that the host needn't look at it.
+  /// A plain source's checksum proves the upload to only one device, while each checks its own frames.
   [[nodiscard]] bool is_vouched_for(const SourceTensor& source) const {
     return catalog.packed.contains(source.file) ||
-           (source.stored_crc && settings.path == Path::bus && !gathers());
+           (source.stored_crc && settings.path == Path::bus && !gathers() && devices.size() == 1);
   }
 
   /// The tensors of a file are all alike in that.

@@ -247,3 +247,33 @@ def test_several_simulated_gpus(fst, llama, packed_llama, tmp_path, out, io, mor
     on_gpus = ["--device", "cuda:0,1", "--io", io]
     assert fst.tensors(packed_llama, *options, *on_gpus, "--save", out, "--pack", env=simulated()) == expected
     assert fst.tensors(out, *on_gpus, env=simulated()) == expected
+
+
+@needs_simulation
+def test_an_upload_to_any_gpu_is_checked_where_plain_ranks_lie_beside_packed_ones(fst, tmp_path, out):
+    """Every rank gets all of a tensor that no rule splits."""
+    tensors = {"w": ("BF16", [5000], normal("BF16", 5000))}
+    source = write_safetensors(tmp_path / "in" / "model.safetensors", tensors)
+    (rules := tmp_path / "rules.json").write_text(
+        '{"version": 1, "rules": [{"match": "w", "split": "replicate"}]}'
+    )
+    for rank, form in enumerate([[], ["--pack"]]):
+        fst.report(source, "--tp", 2, "--rank", rank, "--rules", rules, "--save", out, *form)
+    options = [out, "--tp", 4, "--rules", rules, "--device", "cuda:0,1", "--threads", 1]
+    assert fst.tensors(*options, env=simulated()) == dict.fromkeys(range(4), summary(tensors))
+    for device in 0, 1:
+        assert "PCIe" in fst.error(4, *options, env=simulated(faulty_device=device, flipped_upload=1))
+
+
+@needs_simulation
+def test_slices_are_converted_from_a_plain_file_beside_a_packed_one(fst, tmp_path, out):
+    tensors = {name: ("BF16", [8, 16384], normal("BF16", 8 * 16384)) for name in ("a.weight", "b.weight")}
+    source = write_safetensors(tmp_path / "in" / "model.safetensors", tensors)
+    fst.report(source, "--include", "b.*", "--save", out, "--pack")
+    plain = write_safetensors(tmp_path / "a.safetensors", {"a.weight": tensors["a.weight"]})
+    (rules := tmp_path / "rules.json").write_text(
+        '{"version": 1, "rules": [{"match": ["a", "b"], "split": "row"}]}'
+    )
+    options = ["--tp", 2, "--rank", 1, "--rules", rules, "--dtype", "f32", "--device", "cuda:0"]
+    both = plain, (out / packed()).rename(tmp_path / "b.fstpack")
+    assert fst.tensors(*both, *options, env=simulated()) == fst.tensors(source, *options, env=simulated())
