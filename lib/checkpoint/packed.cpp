@@ -108,7 +108,9 @@ FrameTable::FrameTable(std::vector<FrameEntry> entries, std::uint64_t data_bytes
   for (std::uint64_t i = 0; i < count(); ++i) {
     const std::uint32_t bytes = entries_[i].groups * group_bytes;
     const unsigned packing = entries_[i].packing;
-    const bool possible = packing == 0 ? bytes == unpacked_bytes(i) : bytes > 0 && bytes < unpacked_bytes(i);
+    // The rests alone take half. That keeps a small hostile file from asking for any amount of work.
+    const bool possible = packing == 0 ? bytes == unpacked_bytes(i)
+                                       : bytes > unpacked_bytes(i) / 2 && bytes < unpacked_bytes(i);
     if (!possible || packing > static_cast<unsigned>(Packing::float32)) {
       refuse_packed(path, fmt::format("damaged: frame {} can't hold {} bytes in {} by method {}", i,
                                       unpacked_bytes(i), bytes, packing));
@@ -183,8 +185,11 @@ PackedHead parse_packed_head(std::string_view start, std::uint64_t file_bytes, c
   const std::string_view header =
       head.substr(packed_header_offset, header_length_bytes + preamble.json_bytes);
   std::vector<FrameEntry> entries(divide_up(preamble.data_bytes, frame_bytes));
-  head.copy(reinterpret_cast<char*>(entries.data()), entries.size() * sizeof(FrameEntry),
-            packed_header_offset + header.size());
+  const std::string_view table = head.substr(packed_header_offset + header.size());
+  const std::size_t table_bytes = entries.size() * sizeof(FrameEntry);
+  table.copy(reinterpret_cast<char*>(entries.data()), table_bytes);
+  if (table.find_first_not_of('\0', table_bytes) != std::string_view::npos)
+    refuse_packed(path, "damaged: the padding after its table isn't zero");
   return {header, {std::move(entries), preamble.data_bytes, head.size(), path}};
 }
 

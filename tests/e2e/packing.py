@@ -53,8 +53,8 @@ def weights_in(folder):
     }
 
 
-def assemble(data_bytes, header, table, frames):
+def assemble(data_bytes, header, table, frames, padding=b"\0"):
     """A packed file whose head has the right checksum, whatever it says."""
     head = struct.pack("<Q", data_bytes) + header + table.tobytes()
-    head = head.ljust(padded(len(head)), b"\0")
+    head = head.ljust(padded(len(head)), padding)
     return b"FSTPACK\n" + struct.pack("<II", 1, zlib.crc32(head)) + head + frames

@@ -1,11 +1,13 @@
 """Damaged and hostile packed files exit 3 or 4."""
 
+import json
 import random
 import struct
 
+import numpy as np
 import pytest
-from harness import write_safetensors
-from packed_reader import FRAME, GROUP, read_head
+from harness import file_bytes, write_safetensors
+from packed_reader import ENTRY, FRAME, GROUP, read_head
 from packing import assemble, normal, packed
 
 
@@ -86,6 +88,20 @@ def test_hostile_heads_with_right_checksums(content, refusal):
             (hostile := table.copy())[field][index] = value
             length = GROUP * int(hostile["groups"].sum())
             refusal(assemble(size, header, hostile, frames[:length].ljust(length, b"\xff")))
+
+
+def test_padding_in_the_head_must_be_zero(fst, tmp_path, refusal):
+    empty = 0, file_bytes("{}"), np.empty(0, ENTRY), b""
+    (tmp_path / "empty.fstpack").write_bytes(assemble(*empty))
+    fst.report(tmp_path / "empty.fstpack")
+    assert refusal(assemble(*empty, padding=b"\1")) == 3
+
+
+def test_a_small_file_cannot_ask_for_much_work(refusal):
+    size = 4096 * FRAME
+    header = file_bytes(json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}))
+    table = np.full(size // FRAME, np.array((0, 1, 2), ENTRY))
+    assert refusal(assemble(size, header, table, bytes(GROUP * len(table))), "--stream") == 3
 
 
 def test_frames_that_change_places_are_caught_by_the_tensors_checksums(content, refusal):
