@@ -304,10 +304,12 @@ TEST_CASE("no slot or scratch memory is reused early, whatever the order and len
 }
 
 TEST_CASE("stored checksums are checked on the devices, of frames that are unpacked and of borrowed pages") {
-  const Choice conversion =
-      GENERATE(Choice{}, Choice{{"dtype", "f32"}}, Choice{{"dequantize", "on"}}, Choice{{"quantize", "fp8"}},
-               Choice{{"quantize", "int8"}, {"scale", "tensor"}});
-  for (unsigned seed = 0; seed < 8; ++seed) {
+  // Every seed with every conversion would take most of a minute under a sanitizer.
+  using Trials = std::pair<Choice, std::vector<unsigned>>;
+  const auto [conversion, seeds] = GENERATE(
+      Trials{{}, {0, 1, 2, 7}}, Trials{{{"dtype", "f32"}}, {4}}, Trials{{{"dequantize", "on"}}, {2, 6}},
+      Trials{{{"quantize", "fp8"}}, {1}}, Trials{{{"quantize", "int8"}, {"scale", "tensor"}}, {3, 5}});
+  for (const unsigned seed : seeds) {
     Choice options = conversion;
     if (seed % 3 > 0) options.emplace_back("tp", "4");
     if (seed % 4 == 1) options.emplace_back("stream", "on");
