@@ -20,7 +20,6 @@ import tempfile
 import threading
 import time
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -260,11 +259,12 @@ def measure(contenders: Contenders, size: int, port: int, rounds: int) -> bool:
     if not find_spec("runai_model_streamer_s3"):
         print("Skipping the Run:ai streamer: pip install runai-model-streamer runai-model-streamer-s3 torch")
         del ways["Run:ai streamer"]
-    rates = defaultdict(list)
+    rates: dict[str, list[float]] = {label: [] for label in ways}
     contenders.fst()  # which warms the server
-    for _ in range(rounds):
-        for label, way in ways.items():
-            rates[label].append(size / way() / 1e9)
+    for number in range(rounds):
+        # In a virtual machine, memory that was just freed is faster to get, so the order matters.
+        for label in random.Random(number).sample(list(ways), len(ways)):
+            rates[label].append(size / ways[label]() / 1e9)
     median = {label: statistics.median(each) for label, each in rates.items()}
     machine = f"{os.cpu_count()} CPUs, load average {os.getloadavg()[0]:.1f}"
     print(f"\n{size / 1e9:.2f} GB, {rounds} rounds, {machine}\n")

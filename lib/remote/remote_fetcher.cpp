@@ -101,7 +101,7 @@ class RemoteFetcher final : public Fetcher {
 
   FetchTraits probe() override {
     FetchTraits traits{
-        .io = Io::http, .cold = true, .queues_reads = true, .best_read_bytes = remote_block_bytes};
+        .io = Io::http, .cold = true, .queues_reads = true, .best_read_bytes = best_read_bytes()};
     // With rings, the budget counts a descriptor for each read in flight.
     traits.descriptors = {
         .spare = spare_descriptors() / descriptors_a_request, .files = SIZE_MAX, .rings = true};
@@ -154,6 +154,15 @@ class RemoteFetcher final : public Fetcher {
   }
 
  private:
+  /// The bytes in flight are fixed, so larger requests mean fewer connections. A store limits each
+  /// connection's rate, but a few CPUs can't keep up with many anyway, and each request costs both ends some
+  /// time.
+  [[nodiscard]] std::uint64_t best_read_bytes() const {
+    const bool goes_by_blocks =
+        request_.ranks_nearby > 1 || (!files_.empty() && files_.front().kept != nullptr);
+    return goes_by_blocks || usable_cpus() > 4 ? remote_block_bytes : 2 * remote_block_bytes;
+  }
+
   void fill(Read& read) {
     const FileToFetch& file = files_[read.file];
     std::byte* start = read.final_place != nullptr ? read.final_place : read.buffer;

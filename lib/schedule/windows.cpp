@@ -16,6 +16,12 @@ constexpr std::uint64_t narrowest_row_with_own_windows = 256 * KiB;
 /// How many times its kept bytes a gathered window may cover. All of that stays mapped until it is delivered.
 constexpr std::uint64_t sparsest_window = 16;
 
+/// Files that are read in order come from a server. It checks and decodes them a megabyte at a time, and
+/// would do so twice for a megabyte that two windows share.
+std::uint64_t window_border(const ScheduleLimits& limits) {
+  return limits.keeps_file_order && !limits.gathers && limits.window_bytes >= 4 * MiB ? MiB : read_alignment;
+}
+
 /// Counts what each device keeps of the window that is being cut. The count may be too high, never too low.
 class KeptBytes {
  public:
@@ -210,7 +216,7 @@ class WindowCutter {
   [[nodiscard]] std::uint64_t limit_from(std::uint64_t offset) const {
     if (frames_ == nullptr) {
       const std::uint64_t span = limits_.window_bytes * (limits_.gathers ? sparsest_window : 1);
-      return round_down(offset, read_alignment) + std::min(span, limits_.stored_bytes);
+      return round_down(offset, window_border(limits_)) + std::min(span, limits_.stored_bytes);
     }
     const std::uint64_t first = offset / frame_bytes;
     std::uint64_t end = std::min(frames_->count(), first + divide_up(limits_.window_bytes, frame_bytes));
