@@ -86,7 +86,7 @@ tar -xf packages/*.tar.gz -C tar --strip-components 1
 check_commands tar/bin "$every_part"
 check_tree "$work/tar" "$system"
 check_example "$work/tar"
-for library in libcli11 libfmt libisal libsimdjson libspdlog libssl liburing rapidjson; do
+for library in libcli11 libfmt libisal libpugixml libsimdjson libspdlog libssl liburing rapidjson; do
   compgen -G "tar/share/doc/fst/licenses/$library*" > /dev/null || fail "the licence of $library is missing"
 done
 

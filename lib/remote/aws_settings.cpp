@@ -57,7 +57,7 @@ IniFile read_aws_file(const char* variable, std::string_view usual_path) {
 
 std::optional<std::string> first_variable(std::initializer_list<const char*> names) {
   for (const char* name : names) {
-    const std::string value(trim(environment(name).value_or("")));
+    std::string value(trim(environment(name).value_or("")));
     if (!value.empty()) return value;
   }
   return std::nullopt;

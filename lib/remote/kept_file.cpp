@@ -104,8 +104,8 @@ std::optional<KeptVersion> KeptVersion::read(const fs::path& record) {
     const auto member = [&](std::string_view key) {
       return json.find(key) != nullptr ? percent_decoded(json.find(key)->text) : "";
     };
-    const KeptVersion kept{member("url"), member("name"), member("version"),
-                           parse_unsigned(member("size")).value_or(0), member("modified")};
+    KeptVersion kept{member("url"), member("name"), member("version"),
+                     parse_unsigned(member("size")).value_or(0), member("modified")};
     const bool stays_inside = !kept.name.empty() && ("/" + kept.name).find("/.") == std::string::npos &&
                               !kept.name.starts_with('/');
     if (stays_inside && parse_unsigned(member("block_bytes")) == remote_block_bytes) return kept;

@@ -165,7 +165,7 @@ class S3Store final : public Store {
     for (const pugi::xml_node folder : page.children("CommonPrefixes"))
       add(folder.child_value("Prefix"), {.is_folder = true});
     if (!page.child("IsTruncated").text().as_bool()) return std::nullopt;
-    const std::string token = page.child_value("NextContinuationToken");
+    std::string token = page.child_value("NextContinuationToken");
     if (token.empty()) throw BadReply("its listing is cut short, and names no next page");
     return token;
   }
