@@ -25,7 +25,7 @@ void append_blocks(const Layout& layout, std::uint32_t output, std::vector<Block
 void visit_blocks(const Layout& layout, std::span<const Tensor> tensors, std::span<const Block> blocks,
                   const std::vector<std::shared_ptr<Device>>& devices,
                   const std::function<void(const Block&, std::span<const std::byte>)>& visit,
-                  std::string_view stage, const OnProgress& on_progress) {
+                  std::string_view stage, const OnProgress& on_progress, unsigned most_threads) {
   std::uint64_t total = 0;
   for (const Block& block : blocks) total += block.bytes;
   std::atomic<std::uint64_t> done = 0;
@@ -59,7 +59,7 @@ void visit_blocks(const Layout& layout, std::span<const Tensor> tensors, std::sp
       done += blocks[i].bytes;
     }
   };
-  const auto threads = within_descriptors(std::min<std::size_t>({usable_cpus(), 16, blocks.size()}),
+  const auto threads = within_descriptors(std::min<std::size_t>({usable_cpus(), most_threads, blocks.size()}),
                                           2);  // a visit may open files
   parallel_for(threads, threads, take_blocks, [&] {
     if (on_progress) on_progress({stage, done, total});

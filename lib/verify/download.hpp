@@ -22,10 +22,13 @@ struct Block {
 /// A few megabytes each, of whole elements, and of whole rows where rows are padded.
 void append_blocks(const Layout& layout, std::uint32_t output, std::vector<Block>& blocks);
 
+constexpr unsigned most_visiting_threads = 16;
+
 /// Calls visit(block, its bytes) on several threads. Tensors that aren't resident give no bytes.
 void visit_blocks(const Layout& layout, std::span<const Tensor> tensors, std::span<const Block> blocks,
                   const std::vector<std::shared_ptr<Device>>& devices,
                   const std::function<void(const Block&, std::span<const std::byte>)>& visit,
-                  std::string_view stage, const OnProgress& on_progress);
+                  std::string_view stage, const OnProgress& on_progress,
+                  unsigned most_threads = most_visiting_threads);
 
 }  // namespace fst

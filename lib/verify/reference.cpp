@@ -5,6 +5,8 @@
 #include <map>
 #include <mutex>
 
+#include "io/mount.hpp"
+#include "io/unchanged.hpp"
 #include "ops/crc.hpp"
 #include "ops/numerics.hpp"
 #include "sys/fail.hpp"
@@ -30,13 +32,44 @@ void put_value(DType type, float value, std::byte* out) {
   });
 }
 
-/// Reads a source's elements, through a small buffer so that narrow rows don't cost a system call each.
+/// Opens a file anew for each piece, which shows whether it has changed. But a streaming mount would then
+/// start a download each time, so there one thread reads in order and keeps its file open.
+class SourceFiles {
+ public:
+  explicit SourceFiles(const Catalog& catalog)
+      : catalog_(catalog),
+        are_streamed_(!are_remote() && !catalog.files.empty() &&
+                      mount_of(reopen(catalog.files[0])).kind == Mount::Kind::streaming) {}
+
+  [[nodiscard]] bool are_remote() const { return catalog_.tree->is_remote(); }
+  [[nodiscard]] bool are_streamed() const { return are_streamed_; }
+
+  std::shared_ptr<FileHandle> open(std::uint32_t file) {
+    if (!are_streamed_) return catalog_.open_data(file);
+    if (!last_ || last_file_ != file) last_ = catalog_.open_data(file);
+    last_file_ = file;
+    return last_;
+  }
+
+ private:
+  const Catalog& catalog_;
+  bool are_streamed_;
+  std::uint32_t last_file_ = 0;
+  std::shared_ptr<FileHandle> last_;
+};
+
+/// Reads a source's elements, through a buffer so that narrow rows don't cost a system call or a request
+/// each.
 class SourceReader {
  public:
-  SourceReader(const Catalog& catalog, std::uint32_t index, std::optional<DType> read_as = std::nullopt)
-      : source_(catalog.tensors[index]),
+  SourceReader(SourceFiles& files, const SourceTensor& source, std::optional<DType> read_as = std::nullopt)
+      : source_(source),
         type_(read_as.value_or(source_.dtype)),
-        file_(catalog.open_data(source_.file)) {}
+        file_(files.open(source_.file)),
+        buffer_bytes_(files.are_remote() ? 4 * MiB : 64 * KiB) {}
+
+  /// Nothing from this element on is read ahead.
+  void end_at(std::uint64_t element) { end_ = std::min(end_, bytes_of(type_, element)); }
 
   std::span<const std::byte> elements(std::uint64_t first, std::uint64_t count) {
     return bytes_at(bytes_of(type_, first), bytes_of(type_, count));
@@ -45,7 +78,9 @@ class SourceReader {
   std::span<const std::byte> bytes_at(std::uint64_t begin, std::uint64_t bytes) {
     if (begin < start_ || begin + bytes > start_ + buffer_.size()) {
       start_ = begin;
-      buffer_.resize(std::min(std::max(bytes, 64 * KiB), source_.bytes - begin));
+      // A large read wants no more, since it may be a stretch of one long row.
+      const bool reads_ahead = bytes < MiB && begin < end_;
+      buffer_.resize(std::max(bytes, reads_ahead ? std::min(buffer_bytes_, end_ - begin) : 0));
       file_->read(source_.offset + begin, buffer_);
     }
     return std::span(buffer_).subspan(begin - start_, bytes);
@@ -54,14 +89,17 @@ class SourceReader {
  private:
   const SourceTensor& source_;
   DType type_;
-  std::unique_ptr<FileHandle> file_;
+  std::shared_ptr<FileHandle> file_;
+  std::uint64_t buffer_bytes_;
+  std::uint64_t end_ = source_.bytes;
   std::uint64_t start_ = 0;
   std::vector<std::byte> buffer_;
 };
 
 class Reference {
  public:
-  Reference(const Catalog& catalog, const Layout& layout) : catalog_(catalog), layout_(layout) {}
+  Reference(const Catalog& catalog, SourceFiles& files, const Layout& layout)
+      : catalog_(catalog), files_(files), layout_(layout) {}
 
   std::vector<std::byte> compute(const Block& block) {
     const Output& output = layout_.outputs[block.output];
@@ -82,12 +120,16 @@ class Reference {
     if (bytes_of(output.dtype, rect.to + ((lines - 1) * rect.to_pitch) + line_length) <= offset) return;
 
     const SourceTensor& source = catalog_.tensors[rect.source];
-    SourceReader reader(catalog_, rect.source, rect.read_as);
+    SourceReader reader(files_, source, rect.read_as);
     const Scales scales = scales_for(rect);
     const std::uint64_t size = bits_of(output.dtype) / 8;
     const std::uint64_t col_step = rect.transposed ? rect.to_pitch : 1;
     const std::uint64_t row_step = rect.transposed ? 1 : rect.to_pitch;
     const std::uint64_t first_element = offset * 8 / bits_of(output.dtype);
+    const std::uint64_t end_element = end * 8 / bits_of(output.dtype);
+    const std::uint64_t end_row =
+        row_step == 0 ? rect.rows : std::min(rect.rows, divide_up(end_element - rect.to, row_step));
+    reader.end_at(((rect.row + end_row - 1) * rect.source_cols) + rect.col + rect.cols);
     const bool skips_rows = !rect.transposed && first_element > rect.to;
     for (std::uint64_t r = skips_rows ? (first_element - rect.to) / row_step : 0; r < rect.rows; ++r) {
       const std::uint64_t from = ((rect.row + r) * rect.source_cols) + rect.col;
@@ -172,7 +214,7 @@ class Reference {
 
   [[nodiscard]] std::vector<float> read_scales(std::uint32_t index) const {
     const SourceTensor& source = catalog_.tensors[index];
-    SourceReader reader(catalog_, index);
+    SourceReader reader(files_, source);
     std::vector<float> scales(element_count(source.shape));
     for (std::size_t i = 0; i < scales.size(); ++i)
       scales[i] = value_at(source.dtype, reader.elements(i, 1), 0);
@@ -185,7 +227,7 @@ class Reference {
     const std::uint64_t rows = element_count(source.shape) / cols;
     std::vector<float> scales(first_scale_of(rect.grid, cols, rows - 1) +
                               divide_up(cols, rect.grid.block_cols));
-    SourceReader reader(catalog_, rect.source);
+    SourceReader reader(files_, source);
     for (std::uint64_t r = 0; r < rows; ++r) {
       const auto row = reader.elements(r * cols, cols);
       const std::uint64_t first = first_scale_of(rect.grid, cols, r);
@@ -206,6 +248,7 @@ class Reference {
   };
 
   const Catalog& catalog_;
+  SourceFiles& files_;
   const Layout& layout_;
   std::mutex mutex_;
   std::map<std::uint32_t, std::shared_ptr<Entry>> scales_;
@@ -217,14 +260,25 @@ std::vector<Difference> recompute(const Catalog& catalog, const Layout& layout,
                                   std::span<const Tensor> tensors, std::span<const std::uint32_t> outputs,
                                   const std::vector<std::shared_ptr<Device>>& devices,
                                   const OnProgress& on_progress) {
+  SourceFiles files(catalog);
+  std::vector<std::uint32_t> in_order(outputs.begin(), outputs.end());
+  if (files.are_streamed()) {
+    std::ranges::stable_sort(in_order, {},
+                             [&](std::uint32_t output) -> std::pair<std::uint32_t, std::uint64_t> {
+                               const auto rects = layout.rects_of(layout.outputs[output]);
+                               if (rects.empty()) return {};
+                               const SourceTensor& source = catalog.tensors[rects[0].source];
+                               return {source.file, source.offset};
+                             });
+  }
   std::vector<Block> blocks;
-  for (const std::uint32_t output : outputs) append_blocks(layout, output, blocks);
+  for (const std::uint32_t output : in_order) append_blocks(layout, output, blocks);
   struct Outcome {
     std::uint32_t linear = 0;
     std::optional<std::uint64_t> wrong_byte;
   };
   std::vector<Outcome> outcomes(blocks.size());
-  Reference reference(catalog, layout);
+  Reference reference(catalog, files, layout);
   const auto compare = [&](const Block& block, std::span<const std::byte> loaded) {
     const std::vector<std::byte> right = reference.compute(block);
     Outcome& outcome = outcomes[&block - blocks.data()];
@@ -232,11 +286,12 @@ std::vector<Difference> recompute(const Catalog& catalog, const Layout& layout,
     if (loaded.empty() || std::memcmp(right.data(), loaded.data(), right.size()) == 0) return;
     outcome.wrong_byte = block.offset + (std::ranges::mismatch(right, loaded).in1 - right.begin());
   };
-  visit_blocks(layout, tensors, blocks, devices, compare, "recomputing", on_progress);
+  visit_blocks(layout, tensors, blocks, devices, compare, "recomputing", on_progress,
+               files.are_streamed() ? 1 : most_visiting_threads);
 
   std::vector<Difference> differences;
   std::size_t i = 0;
-  for (const std::uint32_t output : outputs) {
+  for (const std::uint32_t output : in_order) {
     Outcome whole;
     for (; i < blocks.size() && blocks[i].output == output; ++i) {
       whole.linear = crc_shift(crc_powers(), whole.linear, blocks[i].bytes) ^ outcomes[i].linear;

@@ -71,6 +71,11 @@ def test_a_load_makes_the_mount_read_each_file_about_once(fst, store, mount, siz
     assert not options or (report["threads"], report["chunk_size"]) == (5, 300 << 10)
 
 
+def test_verify_full_makes_it_read_them_once_more(fst, mount, size):
+    with mount.fetching_at_most(2.5 * size):
+        fst.report(mount.path / "model", "--verify", "full")
+
+
 @needs_simulation
 @pytest.mark.parametrize(
     "options", ["--device cuda:all --tp 2", "--device cuda:0 --tp 4 --rank 2 --share off"]
