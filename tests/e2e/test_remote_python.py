@@ -40,6 +40,14 @@ def test_every_door(site):
     assert all(checksums(each) == checksums(expected) for each in (filled, opened, loaded, iterated))
 
 
+def test_a_mismatch_names_the_url_without_its_secrets(server, site):
+    write_model(site)
+    url = server.url.replace("//", f"//me:{SECRET}@") + f"/?sig={SECRET}"
+    with pytest.raises(fstload.StateDictError, match=server.url) as raised:
+        fstload.torch.load_into({"absent": torch.zeros(1)}, url)
+    assert SECRET not in str(raised.value)
+
+
 def test_an_iterator_keeps_what_it_reads(site, wide, tmp_path):
     for _ in fstload.iterate("s3://bucket", "cpu", budget="12MiB", download=tmp_path / "kept"):
         pass

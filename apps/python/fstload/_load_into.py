@@ -18,6 +18,7 @@ from fstload._checkpoint import Checkpoint
 from fstload._dtypes import array_shape
 from fstload._errors import StateDictError, UsageError
 from fstload._options import OPENING, READING, Paths, Progress, each, stream_handle
+from fstload._remote import without_secrets
 from fstload._torch_memory import empty, load_plan, plan_one_rank, planned_tensors
 
 Offered: TypeAlias = Mapping[str, _core.StoredTensor | _core.Tensor]
@@ -395,6 +396,6 @@ def _raise_if_incompatible(
     ]
     remedy = [] if mismatches else ["Give strict=False to load the rest."]
     if lines or mismatches:
-        files = ", ".join(map(os.fsdecode, each(path)))
+        files = ", ".join(without_secrets(os.fsdecode(one)) for one in each(path))
         title = f"Error(s) in loading state_dict for {type(target).__name__} from {files}:"
         raise StateDictError("\n\t".join([title, *lines, *mismatches, *remedy]))

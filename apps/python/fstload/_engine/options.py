@@ -6,6 +6,7 @@ from typing import Any
 
 from fstload._errors import UsageError
 from fstload._options import parse
+from fstload._remote import without_secrets
 
 _OF_OPENING = ("allow_trailing_bytes", "timeout")
 _OF_READING = ("io", "direct", "share", "threads", "chunk_size", "queue_depth", "verify", "verbose")
@@ -56,8 +57,9 @@ class Options:
         if isinstance(manifests, Mapping):
             by_model = {os.path.normpath(name): manifest for name, manifest in manifests.items()}
             if os.path.normpath(model) not in by_model:
+                named = ", ".join(map(without_secrets, manifests))
                 raise UsageError(
-                    f"{self.engine} loads {model}, but the option check names only {', '.join(manifests)}. "
+                    f"{self.engine} loads {model}, but the option check names only {named}. "
                     "Add its manifest, or null to leave it unchecked."
                 )
             checks["check"] = by_model[os.path.normpath(model)]
