@@ -36,6 +36,17 @@ std::string offline_path(const Url& url, const Options& options) {
        address.model, printable(hub_cache_root()));
 }
 
+/// The usual error for a missing file would show its secrets, and hide the cause.
+void refuse_mangled_url(const std::string& path) {
+  for (const std::string_view start : {"s3:/", "hf:/", "http:/", "https:/"}) {
+    if (!path.starts_with(start) || is_url(path) || is_present(path)) continue;
+    fail(Failure::checkpoint,
+         "a URL starts with {0}/, and this one has only {0}. In Python, give it as a str, since a Path drops "
+         "the second slash.",
+         start);
+  }
+}
+
 bool is_named_as_weights(const std::string& name) {
   constexpr std::string_view endings =
       ".bin .pt .pth .ckpt .gguf .onnx .onnx_data .h5 .msgpack .ot .tflite .nemo";
@@ -52,6 +63,7 @@ std::vector<std::string> companions_of(std::span<const FileSet> sets, const Cata
     if (!set.index_path.empty()) found.insert(set.index_path);
   }
   const auto add_if_small = [&](const std::string& path) {
+    if (path.ends_with(".incomplete")) return;  // which is the name of another file while it is fetched
     if (tree.size_of(path).value_or(UINT64_MAX) <= largest_companion_bytes) found.insert(path);
   };
   // Files that were named one by one may lie among any others.
@@ -87,6 +99,7 @@ std::vector<std::string> companions_of(std::span<const FileSet> sets, const Cata
 
 std::shared_ptr<RemoteTree> open_urls(std::vector<std::string>& paths, const Options& options) {
   for (std::string& path : paths) {
+    refuse_mangled_url(path);
     if (is_url(path) && Url::parse(path).scheme == "hf" && is_hub_offline())
       path = offline_path(Url::parse(path), options);
   }

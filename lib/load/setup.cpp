@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "devices/devices.hpp"
+#include "remote/url.hpp"
 #include "schedule/schedule.hpp"
 #include "sys/fail.hpp"
 #include "sys/launcher.hpp"
@@ -24,6 +25,10 @@ Options checked(Options options) {
   if (options.io == Io::http) options.io = Io::automatic;  // as a report gave it
   if (options.dtype) options.set("dtype", name_of(*options.dtype));
   if (options.quantize) options.set("quantize", name_of(*options.quantize));
+  require_local("save", options.save);
+  require_local("check", options.check);
+  require_local("write-manifest", options.write_manifest);
+  require_local("rules", options.rules);
   if (options.verify == Verify::off && (!options.check.empty() || !options.write_manifest.empty())) {
     fail(Failure::usage, "A manifest is made of checksums: drop --verify off.");
   }

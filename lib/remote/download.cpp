@@ -67,14 +67,29 @@ void Download::start(const std::string& model, std::span<const Wanted> wanted, c
            "--download.",
            printable(file->path()));
     }
+    if (!is_name_to_keep(name)) {
+      fail(Failure::usage, "{} would be kept as {}, which is hidden or outside the folder. Drop --download.",
+           printable(file->path()), quote(name));
+    }
     if (!names.insert(name).second)
       fail(Failure::usage, "two of the files are named {}, so one folder can't keep them. Drop --download.",
            quote(name));
     KeptFile& kept = files_.try_emplace(file, *file, folder_, name, timeout_seconds_ / 4).first->second;
     if (!holds_weights) small_files.push_back(&kept);
   }
+  const auto on_server = [&](const KeptVersion& kept) -> std::optional<const RemoteFile*> {
+    const auto same = std::ranges::find(wanted, kept.name, &Wanted::name);
+    if (same != wanted.end()) return same->file;
+    return kept.url == model + '/' + kept.name ? find_again(kept.name) : std::nullopt;
+  };
+  const auto is_outdated = [&](const KeptVersion& kept) {
+    const std::optional<const RemoteFile*> now = on_server(kept);
+    return now && (*now == nullptr || !kept.is_of(**now));
+  };
   // A finished folder may be read-only.
-  if (std::ranges::all_of(files_, [](const auto& entry) { return entry.second.is_complete(); })) return;
+  if (std::ranges::all_of(files_, [](const auto& entry) { return entry.second.is_complete(); }) &&
+      std::ranges::none_of(read_records(folder_), is_outdated))
+    return;
 
   with_file_errors(folder_, [&] {
     fs::create_directories(records_in(folder_));
@@ -84,9 +99,12 @@ void Download::start(const std::string& model, std::span<const Wanted> wanted, c
            printable(folder_.native()));
     const std::vector<KeptVersion> records = read_records(folder_);
     refuse_strangers(model, wanted, records);
+    // A refusal may be for a file that is gone, or for one with a signature of its own. So such a file stays
+    // only while no other has changed.
+    const bool has_new_version = std::ranges::any_of(records, is_outdated);
     for (const KeptVersion& kept : records) {
-      const auto same = std::ranges::find(wanted, kept.name, &Wanted::name);
-      clear_if_outdated(kept, same != wanted.end() ? same->file : find_again(kept.name), diagnostics);
+      if (const auto now = on_server(kept); now || has_new_version)
+        clear_if_outdated(kept, now.value_or(nullptr), diagnostics);
     }
     for (const auto& [remote, kept] : files_) kept.start();
   });

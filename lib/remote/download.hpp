@@ -28,8 +28,9 @@ class Download {
     bool holds_weights = false;
   };
 
-  /// Gives the file that the server has now under a name that was kept earlier, or null.
-  using FindAgain = std::function<const RemoteFile*(const std::string& name)>;
+  /// Gives the file that the server has now under a name that was kept earlier: null if it has none, and
+  /// nothing if it refuses to say.
+  using FindAgain = std::function<std::optional<const RemoteFile*>(const std::string& name)>;
 
   /// Readies the folder: removes the files that the server has replaced, so that it never holds a mix, and
   /// fetches all that hold no weights. `model` is the lasting name of the server's folder. Throws Error

@@ -86,6 +86,10 @@ std::unique_ptr<std::byte[]> block_buffer() {
 
 }  // namespace
 
+bool is_name_to_keep(const std::string& name) {
+  return !name.empty() && !name.starts_with('/') && ('/' + name).find("/.") == std::string::npos;
+}
+
 fs::path records_in(const fs::path& folder) { return folder / ".fst-download"; }
 
 fs::path record_of(const fs::path& folder, const std::string& url) {
@@ -106,9 +110,8 @@ std::optional<KeptVersion> KeptVersion::read(const fs::path& record) {
     };
     KeptVersion kept{member("url"), member("name"), member("version"),
                      parse_unsigned(member("size")).value_or(0), member("modified")};
-    const bool stays_inside = !kept.name.empty() && ("/" + kept.name).find("/.") == std::string::npos &&
-                              !kept.name.starts_with('/');
-    if (stays_inside && parse_unsigned(member("block_bytes")) == remote_block_bytes) return kept;
+    if (is_name_to_keep(kept.name) && parse_unsigned(member("block_bytes")) == remote_block_bytes)
+      return kept;
   } catch (const Error&) {
     return std::nullopt;
   }
@@ -186,15 +189,16 @@ bool KeptFile::read_part(std::uint64_t block, Range part, std::byte* into) {
         return true;
       }
       const Range range = block_range(remote_, block);
-      const auto buffer = block_buffer();
-      const std::span<std::byte> bytes(buffer.get(), range.size());
+      // A buffer for each request in flight would double the memory of a load.
+      const auto buffer = part.size() == range.size() ? nullptr : block_buffer();
+      const std::span<std::byte> bytes(buffer ? buffer.get() : into, range.size());
       remote_.read(range.begin, bytes);
       data.write(range.begin, bytes);
       write_mark(record, block, {1, crc_extend(0, bytes)});
       checked_[block] = data.identity().inode;
       sync_file_range(data.descriptor(), static_cast<off_t>(range.begin), static_cast<off_t>(range.size()),
                       SYNC_FILE_RANGE_WRITE);
-      std::copy_n(&bytes[part.begin - range.begin], part.size(), into);
+      if (buffer) std::copy_n(&bytes[part.begin - range.begin], part.size(), into);
       return true;
     }
   }

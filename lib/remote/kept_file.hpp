@@ -33,6 +33,9 @@ struct KeptVersion {
   [[nodiscard]] bool is_complete_in(const std::filesystem::path& folder) const;
 };
 
+/// Whether it stays inside a folder, and no part of it is hidden.
+bool is_name_to_keep(const std::string& name);
+
 std::filesystem::path records_in(const std::filesystem::path& folder);
 std::filesystem::path record_of(const std::filesystem::path& folder, const std::string& url);
 std::filesystem::path unfinished_name(std::filesystem::path path);

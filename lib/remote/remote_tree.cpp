@@ -41,7 +41,18 @@ std::unique_ptr<Store> make_store(const Url& url, Client& client) {
 
 RemoteTree::RemoteTree(std::span<const std::string> urls, const Options& options)
     : client_(options.timeout, Log(options.verbose)) {
-  for (const std::string& url : urls) stores_.push_back(make_store(Url::parse(url), client_));
+  require_local("download", options.download);
+  std::map<std::string, std::string> requests;
+  for (const std::string& url : urls) {
+    const Store& store = *stores_.emplace_back(make_store(Url::parse(url), client_));
+    const std::string request = store.url_of(store.root());
+    // A file is known by its URL without the query, so one of the two would be left out.
+    if (requests.try_emplace(store.root(), request).first->second == request) continue;
+    fail(Failure::usage,
+         "{} is given twice with different queries, and fst tells files apart by their paths. Give each a "
+         "path of its own, or download them first.",
+         printable(store.root()));
+  }
   if (!options.download.empty()) download_ = std::make_shared<Download>(options.download, options.timeout);
 }
 
@@ -220,9 +231,10 @@ std::shared_ptr<Download> RemoteTree::start_download(const std::string& folder,
   };
   for (const SourceFile& file : weights) add(file.path, true);
   for (const std::string& path : others) add(path, false);
-  const auto find_again = [&](const std::string& name) -> const RemoteFile* {
+  const auto find_again = [&](const std::string& name) -> std::optional<const RemoteFile*> {
     const std::string path = folder + '/' + name;
-    return is_missing(path) ? nullptr : &pinned_file(path);
+    if (is_missing(path)) return nullptr;
+    return is_present(path) ? std::optional(&pinned_file(path)) : std::nullopt;
   };
   download_->start(store_of(folder).lasting_name(folder), wanted, find_again, diagnostics);
   return download_;

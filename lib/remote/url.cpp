@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "sys/fail.hpp"
 #include "sys/text.hpp"
 
 namespace fst {
@@ -21,6 +22,14 @@ bool is_url(std::string_view path) {
   const std::size_t end = path.find("://");
   return end != std::string_view::npos && end > 0 &&
          std::ranges::all_of(path.substr(0, end), [](char c) { return is_letter_or_digit(c) || c == '+'; });
+}
+
+void require_local(std::string_view option, std::string_view path) {
+  if (!is_url(path)) return;
+  fail(Failure::usage,
+       "--{} takes a local path, and only a checkpoint can be a URL. Copy to or from the server with another "
+       "tool.",
+       option);
 }
 
 Url Url::parse(std::string_view text) {

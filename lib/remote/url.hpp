@@ -8,6 +8,10 @@ namespace fst {
 /// Whether the path starts with a scheme and "://", be it one that fst knows or not.
 bool is_url(std::string_view path);
 
+/// Throws Error (usage) if an option that names a local path is given a URL, which would pass for a relative
+/// one.
+void require_local(std::string_view option, std::string_view path);
+
 /// A URL taken apart. `user` and `query` may be secrets.
 struct Url {
   std::string scheme;  ///< in lower case

@@ -36,6 +36,15 @@ def test_options_act_as_on_the_local_folder(client, wide, site):
     assert client.tensors(top, "--stream") == wide
 
 
+def test_verify_full_makes_no_request_for_each_few_rows(client, server, wide):
+    words = ["s3://bucket", "--tp", 4, "--rank", 1, "--share", "off"]
+    client.report(*words)
+    requests, sent = len(server.requests), server.sent
+    client.report(*words, "--verify", "full")
+    assert len(server.requests) - 2 * requests <= len(wide[0])
+    assert server.sent < 3.01 * sent
+
+
 def test_variants_and_pipelines(client, site, top):
     write_json(site / "model_index.json", {"unet": ["diffusers", "UNet"], "vae": ["diffusers", "Vae"]})
     for part in ("unet", "vae"):
@@ -95,9 +104,19 @@ def test_a_bare_name_and_a_local_load_use_no_network(client, server, model):
         (3, ["{url}/absent.safetensors"], ["absent.safetensors", "HTTP 404"]),
         (3, ["{url}/empty.safetensors"], ["is empty"]),
         (1, [f"{NOWHERE}/model.safetensors"], [NOWHERE, "that the server is running"]),
+        (3, [f"http:/127.0.0.1:1/model?sig={SECRET}"], ["second slash"]),
         (2, ["gs://bucket/model"], ["gs://", "AWS_ENDPOINT_URL"]),
         (2, [f"s3://key:{SECRET}/more@bucket"], ["AWS_SECRET_ACCESS_KEY"]),
         (2, [f"https://me:{SECRET}/more@127.0.0.1"], ["percent-encode"]),
+        (2, ["{url}/model.safetensors?id=1", f"{{url}}/model.safetensors?id={SECRET}"], ["given twice"]),
+        *(
+            (
+                2,
+                ["s3://bucket/model.safetensors", option, f"{NOWHERE}/out?sig={SECRET}"],
+                [option, "local path"],
+            )
+            for option in ("--save", "--download", "--check", "--write-manifest", "--rules")
+        ),
         (2, ["s3://bucket", "local"], ["URLs and local paths"]),
         (5, ["s3://bucket/model.safetensors", "--io", "mmap"], ["--io mmap"]),
         (5, ["s3://bucket/model.safetensors", "--sha256"], ["no SHA-256"]),

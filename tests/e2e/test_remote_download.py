@@ -12,7 +12,7 @@ import pytest
 from checkpoints import assert_mentions, weights, write_json, write_sharded
 from harness import listed, summary, write_safetensors
 from saving import files, write_model
-from servers import cut
+from servers import Reply, cut
 
 FIRST = "model-00001-of-00002.safetensors"
 
@@ -102,13 +102,45 @@ def test_after_a_kill_it_goes_on(client, start, server, site, wide, kept, power_
     assert power_cut or server.sent < size_of(site) - (3 << 20)
 
 
-def test_a_new_version_replaces_all_of_the_old(client, site, kept):
+@pytest.mark.parametrize("may_list", [True, False])
+def test_a_new_version_replaces_all_of_the_old(client, server, site, kept, may_list):
+    if not may_list:  # S3 then doesn't tell an absent file from a forbidden one
+        denied = Reply(403, b"<Error><Code>AccessDenied</Code></Error>")
+        server.meddle = lambda request, reply: denied if request.query or reply.status == 404 else None
     write_sharded(site, weights("a", "b", "c"))
     client.report("s3://bucket", "--download", kept)
     shutil.rmtree(site)
     write_sharded(site, weights("a", "b", seed=1))
     assert client.tensors("s3://bucket", "--download", kept) == {0: summary(weights("a", "b", seed=1))}
     assert files(kept) == files(site)
+
+
+def test_a_file_that_the_server_has_dropped_is_removed(client, site, kept):
+    write_model(site)
+    (site / "chat_template.jinja").write_text("old")
+    client.report("s3://bucket", "--download", kept)
+    (site / "chat_template.jinja").unlink()
+    client.report("s3://bucket", "--download", kept)
+    assert files(kept) == files(site)
+
+
+def test_files_with_signatures_of_their_own_are_kept_one_by_one(client, server, site, kept):
+    server.meddle = lambda request, reply: None if request.query["for"] == request.path[1:] else Reply(403)
+    for path in [write_safetensors(site / f"{name}.safetensors", weights(name)) for name in "ab"]:
+        client.report(f"{server.url}/{path.name}?for={path.name}", "--download", kept)
+    assert files(kept) == files(site)
+
+
+def test_no_name_leads_outside_the_folder_or_to_another_file(client, server, site, kept):
+    write_model(site / "in")
+    expected = files(site / "in")
+    write_safetensors(site / "out.safetensors", weights("out"))
+    urls = [f"{server.url}/in/{name}.safetensors" for name in ("model", "../out")]
+    assert_mentions(client.error(2, *urls, "--download", kept), "outside the folder")
+    assert not kept.parent.exists()
+    (site / "in" / "model.safetensors.incomplete").write_text("left by another download")
+    client.report("s3://bucket/in", "--download", kept)
+    assert files(kept) == expected
 
 
 def test_files_that_were_edited_or_removed_are_fetched_again(client, site, wide, kept):
