@@ -112,7 +112,8 @@ std::uint64_t Tuner::size_slots(const Layout& layout, std::uint64_t in_flight, T
   // the slots.
   std::uint64_t area_bytes = 0;
   if (!setup_.catalog->packed.empty()) {
-    limits.stored_bytes = window;
+    // Reads are widened to whole blocks, and should fit the slot even so.
+    limits.stored_bytes = std::max(window - read_alignment, read_alignment);
     limits.window_bytes = round_up(on_host ? window : window + (window / 2), frame_bytes);
     settings.areas = on_host ? settings.threads : (settings.borrows ? 2 : 4);
     area_bytes = std::min(settings.areas, settings.slots) * (limits.window_bytes + frame_bytes);

@@ -52,6 +52,13 @@ std::uint64_t bookkeeping_bytes(const Schedule& schedule, const RunSizes& sizes)
          (open_pieces * bytes_a_piece);
 }
 
+/// Frames never quite fill a window. The end of its slot would then be in small pages, which are slow to pin,
+/// and which break a direct read into many requests.
+std::uint64_t in_huge_pages_if_near(std::uint64_t bytes) {
+  const std::uint64_t whole = round_up(bytes, huge_page_bytes);
+  return whole - bytes <= std::min<std::uint64_t>(bytes / 8, 2 * frame_bytes) ? whole : bytes;
+}
+
 }  // namespace
 
 RunSizes::RunSizes(const Schedule& schedule, const PipelineSettings& settings, DestinationTraits destination)
@@ -70,7 +77,7 @@ RunSizes::RunSizes(const Schedule& schedule, const PipelineSettings& settings, D
   const bool gathers = schedule.limits.gathers;
   const std::uint64_t slot_bytes =
       gathers ? round_up(schedule.largest_gathered, read_alignment) : schedule.largest_read;
-  if (settings.path != Path::direct) window_bytes = slot_bytes;
+  if (settings.path != Path::direct) window_bytes = in_huge_pages_if_near(slot_bytes);
   if (settings.path != Path::host) staging_bytes = slot_bytes;
   if (settings.path != Path::host && destination.has_sink) download_bytes = result_bytes;
   const std::uint64_t bytes_at_once = gathers ? schedule.bytes_to_read : slots * slot_bytes;
