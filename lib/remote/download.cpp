@@ -224,6 +224,14 @@ std::string Download::finish(const OnProgress& on_progress) {
                      printable(folder_.native()));
 }
 
+void Download::discard(const std::string& path) const {
+  for (const auto& [remote, kept] : files_) {
+    std::error_code read_only;
+    if (remote->path() == path && kept.is_complete() && fs::remove(kept.path(), read_only))
+      fs::remove(record_of(folder_, remote->lasting_name()), read_only);
+  }
+}
+
 bool holds_download_of(const std::string& folder, const std::string& model) {
   const std::vector<KeptVersion> records = read_records(folder);
   return !records.empty() && std::ranges::all_of(records, [&](const KeptVersion& kept) {

@@ -47,6 +47,9 @@ class Download {
   /// Fetches what no load has needed, and gives every file its name. Gives a line for the report.
   std::string finish(const OnProgress& on_progress);
 
+  /// Removes the finished copy of the file with this URL, so that no later start takes it for a good one.
+  void discard(const std::string& path) const;
+
  private:
   void refuse_strangers(const std::string& model, std::span<const Wanted> wanted,
                         std::span<const KeptVersion> records) const;

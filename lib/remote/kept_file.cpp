@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "ops/crc.hpp"
@@ -78,6 +80,13 @@ void flush_to_disk(const File& data, std::uint64_t size) {
                     SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
   }
   data.sync();
+}
+
+bool ends_in_zeros(const File& data, Range range) {
+  std::array<std::byte, 64> room{};
+  const auto last = std::span(room).first(std::min<std::uint64_t>(room.size(), range.size()));
+  data.read(range.end - last.size(), last);
+  return std::ranges::all_of(last, [](std::byte each) { return each == std::byte{}; });
 }
 
 std::unique_ptr<std::byte[]> block_buffer() {
@@ -169,7 +178,8 @@ bool KeptFile::holds_block(const File& record, const File& data, std::uint64_t b
   const BlockMark mark = read_mark(record, block);
   const Range range = block_range(remote_, block);
   if (mark.has_arrived == 0 || data.identity().size < range.end) return false;
-  if (checked_[block] == data.identity().inode) return true;
+  // A file that was removed and begun again may have the same inode, with a hole where the block was.
+  if (checked_[block] == data.identity().inode && !ends_in_zeros(data, range)) return true;
   const auto buffer = block_buffer();
   data.read(range.begin, {buffer.get(), range.size()});
   if (crc_extend(0, {buffer.get(), range.size()}) != mark.crc) return false;

@@ -10,6 +10,7 @@
 
 #include "checkpoint/listing.hpp"
 #include "ops/crc.hpp"
+#include "remote/download.hpp"
 #include "sys/fail.hpp"
 #include "sys/machine.hpp"
 #include "sys/numbers.hpp"
@@ -121,14 +122,14 @@ void check_sha256(const Catalog& catalog, Diagnostics& diagnostics, const OnProg
   std::vector<std::string> mismatches;
   for (const auto& [file, recorded, computed] : jobs) {
     if (computed == recorded) continue;
+    if (catalog.download) catalog.download->discard(file->path);
     mismatches.push_back(fmt::format("{} has {}, recorded as {}", printable(file->path), computed, recorded));
   }
   if (!mismatches.empty()) {
     fail(Failure::integrity, "the SHA-256 of {} differs from the hub's:{}\n{}",
          format_count(mismatches.size(), "file"), list_lines(mismatches),
-         catalog.tree->is_remote()
-             ? "Check any mirror or proxy, and remove any copy that --download has kept."
-             : "Fetch again with `hf download --force-download`.");
+         catalog.tree->is_remote() ? "Check any mirror or proxy, and load again."
+                                   : "Fetch again with `hf download --force-download`.");
   }
   if (!unrecorded.empty()) {
     fail(Failure::unavailable,

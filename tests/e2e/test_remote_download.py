@@ -143,6 +143,18 @@ def test_no_name_leads_outside_the_folder_or_to_another_file(client, server, sit
     assert files(kept) == expected
 
 
+def test_a_file_that_fails_sha256_is_not_kept(client, server, site, wide, kept):
+    def damage(request, reply):
+        if request.is_for_data and request.path.endswith(FIRST):
+            reply.body = bytes(len(reply.body))
+
+    server.meddle = damage
+    assert_mentions(client.error(4, "hf://org/name", "--sha256", "--download", kept), FIRST)
+    assert files(site).keys() - files(kept).keys() == {FIRST}
+    server.meddle = lambda request, reply: None
+    assert client.tensors("hf://org/name", "--download", kept) == wide
+
+
 def test_files_that_were_edited_or_removed_are_fetched_again(client, site, wide, kept):
     client.report("s3://bucket", "--download", kept)
     (kept / "model-00002-of-00002.safetensors").unlink()

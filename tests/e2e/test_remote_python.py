@@ -54,6 +54,19 @@ def test_an_iterator_keeps_what_it_reads(site, wide, tmp_path):
     assert files(tmp_path / "kept") == files(site)
 
 
+def test_blocks_that_are_lost_from_an_open_download_are_fetched_again(wide, tmp_path):
+    checkpoint = fstload.open("s3://bucket", download=tmp_path / "kept")
+    name, into = "model.layers.0.mlp.up_proj.weight", torch.zeros(2048, 1024, dtype=torch.float16)
+    checkpoint.read_into([(name, into)])
+    (unfinished,) = (tmp_path / "kept").glob("*.incomplete")
+    # As when it is removed, and the next one gets the same inode and its last block first.
+    size = unfinished.stat().st_size
+    os.truncate(unfinished, 0)
+    os.truncate(unfinished, size)
+    checkpoint.read_into([(name, into)])
+    assert checksums({name: into}) == {name: wide[0][name][2]}
+
+
 def test_a_forked_child_has_connections_of_its_own(server, wide):
     name = "model.layers.1.mlp.up_proj.weight"
     checkpoint = fstload.open("s3://bucket")
