@@ -35,7 +35,8 @@ def test_a_url_loads_as_its_folder(llama, tmp_path, place):
         ("http", "checksummed")
     ]
     assert ours.config.model_config.served_model_name == URL
-    assert not list((tmp_path / "home").rglob("*.safetensors*"))
+    # Only the weights' version is kept, and none of their bytes.
+    assert [path.suffix for path in (tmp_path / "home").rglob("*.safetensors*")] == [".record"]
 
 
 def test_a_worker_learns_the_url_from_its_config(llama):
