@@ -4,7 +4,9 @@
 #include <exception>
 #include <new>
 
+#include "remote/certificates.hpp"
 #include "remote/curl.hpp"
+#include "remote/url.hpp"
 #include "sys/cancel.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
@@ -28,9 +30,9 @@ HttpReply::Fault fault_of(CURLcode code) {
     case CURLE_UNSUPPORTED_PROTOCOL:
     case CURLE_URL_MALFORMAT:
     case CURLE_NOT_BUILT_IN:
-    case CURLE_BAD_FUNCTION_ARGUMENT:
+    case CURLE_BAD_FUNCTION_ARGUMENT: return HttpReply::Fault::hopeless;
     case CURLE_PEER_FAILED_VERIFICATION:
-    case CURLE_SSL_CACERT_BADFILE: return HttpReply::Fault::hopeless;
+    case CURLE_SSL_CACERT_BADFILE: return HttpReply::Fault::untrusted;
     default: return HttpReply::Fault::broken;
   }
 }
@@ -81,12 +83,10 @@ struct Reception {
   }
 };
 
-/// The curl command and Python's clients read these, and libcurl doesn't.
-std::optional<std::string> ca_bundle_of_environment() {
-  for (const char* name : {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}) {
-    if (auto path = environment(name)) return path;
-  }
-  return std::nullopt;
+Certificates certificates_for(const HttpRequest& request) {
+  Certificates certificates = Certificates::of_environment();
+  if (request.ca_bundle.empty()) return certificates;
+  return {request.ca_bundle, certificates.folder, "AWS_CA_BUNDLE"};
 }
 
 }  // namespace
@@ -103,9 +103,12 @@ class Connections::Connection {
     if (!multi_ || !easy_) throw std::bad_alloc();
   }
 
-  HttpReply get(const HttpRequest& request, BodySink& sink, double stall_seconds) {
+  /// `parsed_bundle`, unless it is null, stands for the certificates.
+  HttpReply get(const HttpRequest& request, const Certificates& certificates, void* parsed_bundle,
+                BodySink& sink, double stall_seconds) {
     Reception reception{sink};
     configure(request, reception);
+    trust(certificates, parsed_bundle);
     const std::optional<CURLcode> result = transfer(reception, stall_seconds);
     if (reception.error) std::rethrow_exception(reception.error);
     HttpReply& reply = reception.reply;
@@ -120,6 +123,10 @@ class Connections::Connection {
       const std::string_view text = error_text_.data();
       const bool is_safe = !text.empty() && text.find('@') == std::string_view::npos;
       reply.fault_text = printable(is_safe ? text : curl().easy_strerror(*result));
+      reply.fault_remedy = "Check the URL.";
+      if (reply.fault == HttpReply::Fault::untrusted)
+        reply.fault_remedy +=
+            fmt::format(" For a private certificate, set {} to its issuer's.", certificates.variable);
     } else if (reply.is_success()) {
       reception.begin_once();
     } else if (const char* location = info<const char*>(CURLINFO_REDIRECT_URL)) {
@@ -164,9 +171,6 @@ class Connections::Connection {
     set(CURLOPT_HEADERDATA, &reception);
     set(CURLOPT_WRITEFUNCTION, &Reception::callback<&Reception::take_body>);
     set(CURLOPT_WRITEDATA, &reception);
-    if (const auto bundle = request.ca_bundle.empty() ? ca_bundle_of_environment() : request.ca_bundle)
-      set(CURLOPT_CAINFO, bundle->c_str());
-    if (const auto folder = environment("SSL_CERT_DIR")) set(CURLOPT_CAPATH, folder->c_str());
     if (!request.user.empty()) {
       set(CURLOPT_USERNAME, request.user.c_str());
       set(CURLOPT_PASSWORD, request.password.c_str());
@@ -181,6 +185,17 @@ class Connections::Connection {
            curl().version->version);
     }
     set(CURLOPT_AWS_SIGV4, request.signing.c_str());
+  }
+
+  void trust(const Certificates& certificates, void* parsed_bundle) {
+    if (!certificates.folder.empty()) set(CURLOPT_CAPATH, certificates.folder.c_str());
+    if (parsed_bundle != nullptr) {
+      set(CURLOPT_CAINFO, static_cast<const char*>(nullptr));
+      set(CURLOPT_SSL_CTX_FUNCTION, &ParsedBundles::use_in);
+      set(CURLOPT_SSL_CTX_DATA, parsed_bundle);
+    } else if (!certificates.bundle.empty()) {
+      set(CURLOPT_CAINFO, certificates.bundle.c_str());
+    }
   }
 
   /// Nothing after a stall.
@@ -210,7 +225,7 @@ class Connections::Connection {
   std::unique_ptr<CURL, decltype(curl_easy_cleanup)*> easy_{curl().easy_init(), curl().easy_cleanup};
 };
 
-Connections::Connections() { curl(); }
+Connections::Connections() : bundles_(std::make_unique<ParsedBundles>()) { curl(); }
 
 Connections::~Connections() { abandon_if_forked(); }
 
@@ -232,7 +247,14 @@ HttpReply Connections::get(const HttpRequest& request, BodySink& sink, double st
   }
   lock.unlock();
   if (!connection) connection = std::make_unique<Connection>();
-  HttpReply reply = connection->get(request, sink, stall_seconds);
+  const Certificates certificates = certificates_for(request);
+  void* parsed = Url::parse(request.url).scheme == "https" ? bundles_->find(certificates.bundle) : nullptr;
+  HttpReply reply = connection->get(request, certificates, parsed, sink, stall_seconds);
+  if (parsed != nullptr && reply.fault == HttpReply::Fault::untrusted) {
+    // Left to itself, libcurl also looks in a folder, and has certificates of its own for a proxy.
+    bundles_->give_up();
+    reply = connection->get(request, certificates, nullptr, sink, stall_seconds);
+  }
   lock.lock();
   idle_.push_back(std::move(connection));
   return reply;

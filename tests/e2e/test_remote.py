@@ -152,13 +152,18 @@ def test_secrets_in_a_url_reach_the_server_and_nothing_else(client, server, site
     assert SECRET not in "".join(written + [each.stdout + each.stderr for each in outputs])
 
 
-def test_tls_is_verified_and_never_given_up(client, server, site, tmp_path):
+def write_certificate(pem, address="127.0.0.1"):
     if not shutil.which("openssl"):
         pytest.skip("needs the openssl command")
-    pem = tmp_path / "server.pem"
-    request = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=test"]
-    request += ["-addext", "subjectAltName=IP:127.0.0.1"]
+    pem.parent.mkdir(exist_ok=True)
+    request = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", f"/CN={pem.stem}"]
+    request += ["-addext", f"subjectAltName=IP:{address}"]
     pem.write_bytes(subprocess.check_output(["openssl", *request, "-keyout", "-"], stderr=subprocess.DEVNULL))
+    return pem
+
+
+def test_tls_is_verified_and_never_given_up(client, server, site, tmp_path):
+    pem = write_certificate(tmp_path / "server.pem")
     write_model(site)
     trusting = {"SSL_CERT_FILE": str(pem)}
     with Unruly(site, pem) as secure:
@@ -168,6 +173,28 @@ def test_tls_is_verified_and_never_given_up(client, server, site, tmp_path):
         secure.meddle = lambda request, reply: Reply(302, headers={"Location": server.url + request.path})
         assert_mentions(client.error(1, url, env=trusting), "not secure")
     assert server.requests == []
+
+
+def test_which_certificates_count(client, site, tmp_path):
+    pem = write_certificate(tmp_path / "folder" / "server.pem")
+    other = write_certificate(tmp_path / "other.pem", "127.0.0.2")
+    subprocess.run(["openssl", "rehash", pem.parent], check=True)
+    write_model(site)
+    with Unruly(site, pem) as secure, Unruly(site, other) as misnamed:
+        url, trusting = f"{secure.url}/model.safetensors", {"CURL_CA_BUNDLE": str(other)}
+        assert "set CURL_CA_BUNDLE" in client.error(1, url, env=trusting | {"SSL_CERT_FILE": str(pem)})
+        assert "subject name" in client.error(1, f"{misnamed.url}/model.safetensors", env=trusting)
+        for variable in ("SSL_CERT_DIR", "REQUESTS_CA_BUNDLE"):
+            client.report(url, env=trusting | {variable: str(pem.parent)})
+
+
+def test_the_certificates_are_read_once_for_all_connections(client, site, wide, tmp_path):
+    pem = write_certificate(tmp_path / "server.pem")
+    bundle = shutil.copy(pem, tmp_path / "bundle.pem")
+    with Unruly(site, pem) as secure:
+        secure.meddle = lambda request, reply: bundle.unlink(missing_ok=True)
+        assert client.tensors(secure.url, env={"SSL_CERT_FILE": str(bundle)}) == wide
+    assert len({request.port for request in secure.requests}) > 1
 
 
 def test_a_proxy_is_used(client, server, site):
