@@ -123,7 +123,6 @@ class Client::Attempts final : BodySink {
     if (!used_old_redirect_) url_ = first;
     for (unsigned hops = 0; hops <= most_redirects; ++hops) {
       HttpRequest request{.url = url_, .headers = errand_.headers()};
-      request.headers.emplace_back("Accept-Encoding: identity");
       is_elsewhere_ = Url::parse(url_).origin() != own_origin;
       if (!is_elsewhere_) service_.authorize(request);
       has_body_ = false;

@@ -161,6 +161,9 @@ class Connections::Connection {
     set(CURLOPT_URL, request.url.c_str());
     set(CURLOPT_HTTPHEADER, headers_.get());
     set(CURLOPT_USERAGENT, "fst/" FST_VERSION);
+    // As one of our own headers it would be signed, and Google's storage and some proxies rewrite it.
+    set(CURLOPT_ACCEPT_ENCODING, "identity");
+    set(CURLOPT_HTTP_CONTENT_DECODING, 0L);
     set(CURLOPT_PATH_AS_IS, 1L);  // "." and ".." are ordinary parts of a key
     set(CURLOPT_NOSIGNAL, 1L);
     // A connection carries one request at a time, so HTTP/2 would only add framing.

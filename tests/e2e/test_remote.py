@@ -271,6 +271,13 @@ class TestS3:
         server.meddle = lambda request, reply: denied if request.query or reply.status == 404 else None
         assert client.tensors("s3://bucket") == wide
 
+    def test_a_header_that_proxies_rewrite_is_not_signed(self, client, server, site):
+        write_model(site)
+        client.report("s3://bucket", env={"AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET})
+        for request in server.requests:
+            assert request.headers["accept-encoding"] == "identity"
+            assert "accept-encoding" not in request.headers["authorization"]
+
     def test_the_region_is_learnt_and_expired_keys_are_renewed(self, client, server, wide, tmp_path):
         keys = {"Version": 1, "AccessKeyId": "id", "SecretAccessKey": SECRET, "SessionToken": "old"}
         write_json(tmp_path / "keys.json", keys)
