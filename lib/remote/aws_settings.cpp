@@ -155,6 +155,8 @@ std::optional<std::string> AwsSettings::endpoint() const {
   auto endpoint = first_variable({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT_URL"});
   if (!endpoint && services_.contains("s3.endpoint_url")) endpoint = services_.at("s3.endpoint_url");
   if (!endpoint) endpoint = setting("endpoint_url");
+  // The form of awscli-plugin-endpoint, which several providers still tell their users to write.
+  if (!endpoint) endpoint = setting("s3.endpoint_url");
   if (!endpoint) return std::nullopt;
   if (!Url::parse(*endpoint).is_web()) {
     fail(

@@ -347,7 +347,7 @@ class TestRealServer:
         assert_mentions(client.error(3, url, env={"AWS_ACCESS_KEY_ID": ""}), "HTTP 403", "No credentials")
         assert_mentions(client.error(3, "s3://absent/model"), "NoSuchBucket")
 
-    @pytest.mark.parametrize("profile", ["keys", "process"])
+    @pytest.mark.parametrize("profile", ["keys", "process", "nested"])
     def test_profiles_as_editors_save_them(self, client, store, url, tmp_path, profile):
         output = json.dumps({"Version": 1, "AccessKeyId": KEY_ID, "SecretAccessKey": SECRET})
         texts = {
@@ -355,6 +355,7 @@ class TestRealServer:
             f"AWS_ACCESS_KEY_ID={KEY_ID}\n; a remark\naws_secret_access_key = {SECRET} \n",
             "config": f"[profile  keys]\ns3 =\n  addressing_style = path\nendpoint_url = {store.url}/\n"
             f"[profile process]\nservices = own\ncredential_process = echo '{output}'\n"
+            f"[profile nested]\ncredential_process = echo '{output}'\ns3 =\n  endpoint_url = {store.url}\n"
             f"[services own]\ns3 =\n\tendpoint_url = {store.url}\n",
         }
         (tmp_path / ".aws").mkdir()
