@@ -227,8 +227,8 @@ std::string Download::finish(const OnProgress& on_progress) {
 void Download::discard(const std::string& path) const {
   for (const auto& [remote, kept] : files_) {
     std::error_code read_only;
-    if (remote->path() == path && kept.is_complete() && fs::remove(kept.path(), read_only))
-      fs::remove(record_of(folder_, remote->lasting_name()), read_only);
+    // The record stays, or the other files would pass for a finished download.
+    if (remote->path() == path && kept.is_complete()) fs::remove(kept.path(), read_only);
   }
 }
 

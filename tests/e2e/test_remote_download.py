@@ -151,6 +151,8 @@ def test_a_file_that_fails_sha256_is_not_kept(client, server, site, wide, kept):
     server.meddle = damage
     assert_mentions(client.error(4, "hf://org/name", "--sha256", "--download", kept), FIRST)
     assert files(site).keys() - files(kept).keys() == {FIRST}
+    offline = client.error(3, "hf://org/name", "--download", kept, env={"HF_HUB_OFFLINE": "1"})
+    assert_mentions(offline, "HF_HUB_OFFLINE")
     server.meddle = lambda request, reply: None
     assert client.tensors("hf://org/name", "--download", kept) == wide
 
