@@ -137,6 +137,9 @@ void Download::clear_if_outdated(const KeptVersion& seen, const RemoteFile* now,
                                  Diagnostics& diagnostics) const {
   const fs::path path = folder_ / seen.name;
   const fs::path record = record_of(folder_, seen.url);
+  // A process that is finishing the old version would go on to give the new one's first blocks the name.
+  const bool is_replaced = now == nullptr || !seen.is_of(*now);
+  const File lock = is_replaced ? wait_for_finisher(record, path, timeout_seconds_) : File();
   // Another rank may finish the file at any moment, and writes its record before it gives the file its name.
   const bool has_name = is_there(path);
   const KeptVersion kept = KeptVersion::read(record).value_or(seen);
@@ -206,7 +209,8 @@ void Download::complete(std::span<KeptFile* const> files, const OnProgress& on_p
     if (unfinished == nullptr) return;
     if (round == 3) {
       fail(Failure::system,
-           "cannot finish {}, since another process keeps it locked. End that, and try again.",
+           "cannot finish {}, since another process keeps it locked. End that, or raise --timeout if the "
+           "disk is slow.",
            printable(unfinished.load()->path().native()));
     }
   }

@@ -109,6 +109,13 @@ fs::path record_of(const fs::path& folder, const std::string& url) {
 
 fs::path unfinished_name(fs::path path) { return path += ".incomplete"; }
 
+File wait_for_finisher(const fs::path& record, const fs::path& path, double patience_seconds) {
+  File file = open_to_update(record);
+  if (lock_bytes(file, {0, record_head_bytes}, patience_seconds)) return file;
+  fail(Failure::system, "another process is finishing another version of {}. Let it end, and try again.",
+       printable(path.native()));
+}
+
 std::optional<KeptVersion> KeptVersion::read(const fs::path& record) {
   try {
     std::string text(record_head_bytes, '\0');
@@ -194,6 +201,7 @@ bool KeptFile::read_part(std::uint64_t block, Range part, std::byte* into) {
     if (!lock_bytes(record, place_of_mark(block), patience_seconds_)) return false;
     if (!require_own_version().is_complete_in(folder_)) {
       const File data = open_to_update(unfinished_name(path_));
+      static_cast<void>(require_own_version());  // or that may be the file of a version that was just begun
       if (holds_block(record, data, block)) {
         data.read(part.begin, {into, part.size()});
         return true;

@@ -40,6 +40,11 @@ std::filesystem::path records_in(const std::filesystem::path& folder);
 std::filesystem::path record_of(const std::filesystem::path& folder, const std::string& url);
 std::filesystem::path unfinished_name(std::filesystem::path path);
 
+/// Waits until no process is finishing the record's file, and keeps any from doing so while the result lives.
+/// `path` names that file in the Error (system) if it takes too long.
+File wait_for_finisher(const std::filesystem::path& record, const std::filesystem::path& path,
+                       double patience_seconds);
+
 /// Safe to share between threads.
 class KeptFile {
  public:

@@ -1,5 +1,6 @@
 """--download, and ranks that fetch one checkpoint between them."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -112,6 +113,20 @@ def test_a_new_version_replaces_all_of_the_old(client, server, site, kept, may_l
     shutil.rmtree(site)
     write_sharded(site, weights("a", "b", seed=1))
     assert client.tensors("s3://bucket", "--download", kept) == {0: summary(weights("a", "b", seed=1))}
+    assert files(kept) == files(site)
+
+
+def test_a_new_version_waits_for_a_process_that_is_finishing_the_old(client, site, kept):
+    write_model(site)
+    client.report("s3://bucket", "--download", kept)
+    unfinished = (kept / "model.safetensors").rename(kept / "model.safetensors.incomplete")
+    old = unfinished.read_bytes()
+    write_model(site, seed=1)
+    with next(kept.glob(".fst-download/model.safetensors.*")).open("r+b") as record:
+        fcntl.lockf(record, fcntl.LOCK_EX)  # as that process does until it has renamed the file
+        assert_mentions(client.error(1, "s3://bucket", "--download", kept, "--timeout", 1), "is finishing")
+        assert unfinished.read_bytes() == old
+    client.report("s3://bucket", "--download", kept)
     assert files(kept) == files(site)
 
 
