@@ -95,6 +95,18 @@ std::vector<std::string> companions_of(std::span<const FileSet> sets, const Cata
   return {found.begin(), found.end()};
 }
 
+/// Planning can't be interrupted, so it must not be what waits for the server. The tree remembers the answer.
+void fetch_config_for_plan(const Catalog& catalog, const Options& options) {
+  if (options.tp == 0 && !options.dtype && !options.quantize && !options.dequantize && !options.pad_rows &&
+      options.layout == Naming::hf)
+    return;
+  try {
+    read_model_config(catalog);
+  } catch (const Error& error) {
+    if (error.failure() == Failure::system) throw;  // the plan knows whether any other matters
+  }
+}
+
 }  // namespace
 
 std::shared_ptr<RemoteTree> open_urls(std::vector<std::string>& paths, const Options& options) {
@@ -113,6 +125,7 @@ std::shared_ptr<RemoteTree> open_urls(std::vector<std::string>& paths, const Opt
 
 void finish_opening(RemoteTree& tree, std::span<const FileSet> sets, const Options& options,
                     Catalog& catalog) {
+  fetch_config_for_plan(catalog, options);
   if (!options.download.empty()) {
     catalog.download =
         tree.start_download(catalog.folder, catalog.files, companions_of(sets, catalog), catalog.diagnostics);

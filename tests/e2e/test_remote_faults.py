@@ -156,19 +156,20 @@ def test_a_server_without_ranges_serves_only_small_files(client, server, site, w
     )
 
 
-@pytest.mark.parametrize("stage", ["opening", "loading", "waiting"])
+@pytest.mark.parametrize("stage", ["opening", "config", "loading", "waiting"])
 def test_ctrl_c_needs_no_answer_from_the_server(client, server, wide, monkeypatch, stage):
     reached = threading.Event()
 
     def meddle(request, reply):
-        if stage == "opening" or request.is_for_data:
+        if stage == "opening" or request.is_for_data or (stage, request.path) == ("config", "/bucket/config.json"):
             reached.set()
             return Reply(503, headers={"Retry-After": "5000"}) if stage == "waiting" else cut(reply, "silent")
 
     server.meddle = meddle
     for name, value in client.env.items():
         monkeypatch.setenv(name, value)
-    with client.started("s3://bucket", "--timeout", 80_000) as process:
+    words = ["s3://bucket/model.safetensors.index.json", "--tp", 2] if stage == "config" else ["s3://bucket"]
+    with client.started(*words, "--timeout", 80_000) as process:
         assert reached.wait(60)
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == -signal.SIGINT
