@@ -5,12 +5,11 @@
 #include <sys/sysmacros.h>
 
 #include <algorithm>
-#include <chrono>
 #include <fstream>
-#include <thread>
 #include <utility>
 
 #include "io/open_file.hpp"
+#include "sys/cancel.hpp"
 #include "sys/roll_call.hpp"
 #include "sys/stopwatch.hpp"
 
@@ -63,6 +62,7 @@ void InOrder::read(Range range, std::byte* into, bool shared) {
 void InOrder::read_in_requests(std::uint64_t offset, std::span<std::byte> into) {
   if (request_bytes_ == 0) request_bytes_ = choose_request_bytes(file_.file());
   while (!into.empty()) {
+    check_cancelled();  // a slow mount takes seconds for the reads that are waiting their turn
     const std::size_t bytes =
         std::min<std::uint64_t>(into.size(), request_bytes_ - (offset % request_bytes_));
     file_.file().read(offset, into.first(bytes));
@@ -90,7 +90,7 @@ void InOrder::share_block(std::uint64_t begin) {
   std::optional<std::uint64_t> resident;
   Stopwatch idle;
   while (!(seat = take_only_seat(topic)) && idle.seconds() < seconds_of_patience) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    sleep_unless_cancelled(0.005);
     if (const auto now = file_.resident_bytes(block); std::exchange(resident, now) != now) idle = {};
   }
   read_into_cache(block);

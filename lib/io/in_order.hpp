@@ -28,7 +28,7 @@ class InOrder {
 
   explicit InOrder(const OpenFile& file) : file_(file) {}
 
-  /// Reads through the page cache, after those who came before. Throws Error (system).
+  /// Reads through the page cache, after those who came before. Throws Error (system). Heeds check_cancelled.
   void read(Range range, std::byte* into, bool shared);
 
  private:

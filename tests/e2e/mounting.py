@@ -27,14 +27,14 @@ class Mount:
 
 
 @contextmanager
-def mounted(folder, point):
+def mounted(folder, point, *more_options):
     """Skips the test where that can't be done."""
     if not shutil.which("rclone") or not shutil.which("fusermount3"):
         pytest.skip("needs rclone and fuse3")
     point.mkdir()
     # It reads a quarter as far ahead as by default, to suit small files. Its hashes would read them again.
     options = ["--buffer-size", "4M", "--no-checksum", "--config", os.devnull]
-    command = ["rclone", "mount", *options, folder, point]
+    command = ["rclone", "mount", *options, *more_options, folder, point]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             while not point.is_mount():

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import signal
+import time
 from contextlib import ExitStack
 
 import numpy as np
@@ -103,6 +105,17 @@ def test_ranks_in_processes_of_their_own_get_their_slices(fst, store, mount):
 def test_an_explicit_choice_is_kept_with_a_warning(fst, mount, options, key):
     report = fst.report(mount.path / "first", *options.split())
     assert report[key] >= report["bytes_loaded"] and "mount-out-of-order" in codes(report)
+
+
+def test_ctrl_c_does_not_wait_for_a_slow_mount(fst, store, tmp_path):
+    with (
+        mounted(store, tmp_path / "point", "--bwlimit", "1M", "--buffer-size", 0) as slow,
+        fst.started(slow.path / "model", "--chunk-size", "32M") as process,
+    ):
+        while process.poll() is None and slow.bytes_fetched() < 1 << 20:
+            time.sleep(0.01)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(10) == -signal.SIGINT
 
 
 def test_a_disk_is_not_taken_for_a_mount(fst, store):
