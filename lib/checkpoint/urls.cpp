@@ -45,6 +45,12 @@ void refuse_mangled_url(const std::string& path) {
          "the second slash.",
          start);
   }
+  // Docker's --env-file leaves quotes in a value, and `cat` leaves a byte order mark.
+  const bool has_query = path.find('=', path.find('?')) != std::string::npos;
+  if (is_url(path) || (!has_query && path.find("://") == std::string::npos) || is_present(path)) return;
+  fail(Failure::checkpoint,
+       "a path names no file, and looks like a URL, so it is not shown. Let a URL start with https://, "
+       "http://, s3:// or hf://, with no quote or byte order mark before that.");
 }
 
 bool is_named_as_weights(const std::string& name) {

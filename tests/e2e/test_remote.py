@@ -105,6 +105,8 @@ def test_a_bare_name_and_a_local_load_use_no_network(client, server, model):
         (3, ["{url}/empty.safetensors"], ["is empty"]),
         (1, [f"{NOWHERE}/model.safetensors"], [NOWHERE, "that the server is running"]),
         (3, [f"http:/127.0.0.1:1/model?sig={SECRET}"], ["second slash"]),
+        (3, [f'"http://me:{SECRET}@127.0.0.1:1/model"'], ["no quote"]),
+        (3, [f"127.0.0.1:1/model?sig={SECRET}"], ["start with https://"]),
         (2, ["gs://bucket/model"], ["gs://", "AWS_ENDPOINT_URL"]),
         (2, [f"s3://key:{SECRET}/more@bucket"], ["AWS_SECRET_ACCESS_KEY"]),
         (2, [f"https://me:{SECRET}/more@127.0.0.1"], ["percent-encode"]),
