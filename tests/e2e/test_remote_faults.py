@@ -161,7 +161,11 @@ def test_ctrl_c_needs_no_answer_from_the_server(client, server, wide, monkeypatc
     reached = threading.Event()
 
     def meddle(request, reply):
-        if stage == "opening" or request.is_for_data or (stage, request.path) == ("config", "/bucket/config.json"):
+        if (
+            stage == "opening"
+            or request.is_for_data
+            or (stage, request.path) == ("config", "/bucket/config.json")
+        ):
             reached.set()
             return Reply(503, headers={"Retry-After": "5000"}) if stage == "waiting" else cut(reply, "silent")
 

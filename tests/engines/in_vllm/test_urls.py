@@ -1,5 +1,6 @@
 """A URL as vLLM's model."""
 
+import os
 import pickle
 import runpy
 import shutil
@@ -47,6 +48,12 @@ def test_a_worker_learns_the_url_from_its_config(llama):
     urls.remote_models.clear()
     get_model_loader(pickle.loads(sent))
     assert urls.remote_models[config.model_config.model].url == URL
+
+
+def test_a_web_server_serves_while_the_hub_is_offline(llama, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    url = os.environ["AWS_ENDPOINT_URL"] + "/llama"
+    assert configure(url, ALONE, load_format="fst").model_config.served_model_name == url
 
 
 def test_a_download_is_finished_by_one_rank_and_used_by_the_next_start(llama, tmp_path):

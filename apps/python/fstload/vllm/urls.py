@@ -18,10 +18,25 @@ remote_models: dict[str, RemoteModel] = {}
 
 
 def accept_urls() -> None:
-    arguments = import_module("vllm.engine.arg_utils").EngineArgs
+    module: Any = import_module("vllm.engine.arg_utils")
+    find_in_cache = getattr(module, "get_model_path", None)
+    if find_in_cache and not hasattr(find_in_cache, "accepts_urls"):
+        module.get_model_path = _passing_urls(find_in_cache)
+    arguments = module.EngineArgs
     for name in ("create_engine_config", "create_model_config"):
         if not hasattr(method := getattr(arguments, name), "accepts_urls"):
             setattr(arguments, name, _accepting_urls(method))
+
+
+def _passing_urls(find_in_cache: Callable[..., Any]) -> Callable[..., Any]:
+    """Under HF_HUB_OFFLINE, vLLM takes hf:// and https:// for a model's name, and refuses it as malformed."""
+
+    @wraps(find_in_cache)
+    def find(model: Any, *given: Any, **named: Any) -> Any:
+        return model if is_url(model) else find_in_cache(model, *given, **named)
+
+    find.accepts_urls = True  # type: ignore[attr-defined]
+    return find
 
 
 def _accepting_urls(method: Callable[..., Any]) -> Callable[..., Any]:
