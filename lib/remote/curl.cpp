@@ -30,7 +30,7 @@ Curl bind_curl(const SharedLibrary& library) {
 
 Curl load_curl() {
   try {
-    return bind_curl(SharedLibrary(curl_library));
+    return bind_curl(SharedLibrary("libcurl.so.4"));
   } catch (const Error& error) {
     fail(Failure::unavailable,
          "a URL needs libcurl, which can't be loaded: {}. Install it (on Debian and Ubuntu, `apt install "

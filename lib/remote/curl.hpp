@@ -5,8 +5,6 @@
 
 namespace fst {
 
-constexpr const char* curl_library = "libcurl.so.4";
-
 struct Curl {
   decltype(curl_easy_init)* easy_init;
   decltype(curl_easy_cleanup)* easy_cleanup;

@@ -2,11 +2,10 @@
 
 #include <array>
 #include <exception>
+#include <filesystem>
 #include <new>
 
-#include "remote/certificates.hpp"
 #include "remote/curl.hpp"
-#include "remote/url.hpp"
 #include "sys/cancel.hpp"
 #include "sys/fail.hpp"
 #include "sys/numbers.hpp"
@@ -83,10 +82,26 @@ struct Reception {
   }
 };
 
+/// Whom a request trusts. Either path may be empty, for libcurl's own.
+struct Certificates {
+  std::string bundle;
+  std::string folder;
+  const char* variable = "SSL_CERT_FILE";  ///< the one that would now take effect, for a remedy
+};
+
+/// The curl command and Python's clients read these variables, and libcurl doesn't.
 Certificates certificates_for(const HttpRequest& request) {
-  Certificates certificates = Certificates::of_environment();
-  if (request.ca_bundle.empty()) return certificates;
-  return {request.ca_bundle, certificates.folder, "AWS_CA_BUNDLE"};
+  Certificates certificates{.folder = environment("SSL_CERT_DIR").value_or("")};
+  if (!request.ca_bundle.empty()) return {request.ca_bundle, certificates.folder, "AWS_CA_BUNDLE"};
+  for (const char* name : {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}) {
+    const std::optional<std::string> path = environment(name);
+    if (!path) continue;
+    std::error_code ignored;
+    (std::filesystem::is_directory(*path, ignored) ? certificates.folder : certificates.bundle) = *path;
+    certificates.variable = name;
+    break;
+  }
+  return certificates;
 }
 
 }  // namespace
@@ -103,12 +118,11 @@ class Connections::Connection {
     if (!multi_ || !easy_) throw std::bad_alloc();
   }
 
-  /// `parsed_bundle`, unless it is null, stands for the certificates.
-  HttpReply get(const HttpRequest& request, const Certificates& certificates, void* parsed_bundle,
-                BodySink& sink, double stall_seconds) {
+  HttpReply get(const HttpRequest& request, BodySink& sink, double stall_seconds) {
+    const Certificates certificates = certificates_for(request);
     Reception reception{sink};
     configure(request, reception);
-    trust(certificates, parsed_bundle);
+    trust(certificates);
     const std::optional<CURLcode> result = transfer(reception, stall_seconds);
     if (reception.error) std::rethrow_exception(reception.error);
     HttpReply& reply = reception.reply;
@@ -190,15 +204,9 @@ class Connections::Connection {
     set(CURLOPT_AWS_SIGV4, request.signing.c_str());
   }
 
-  void trust(const Certificates& certificates, void* parsed_bundle) {
+  void trust(const Certificates& certificates) {
     if (!certificates.folder.empty()) set(CURLOPT_CAPATH, certificates.folder.c_str());
-    if (parsed_bundle != nullptr) {
-      set(CURLOPT_CAINFO, static_cast<const char*>(nullptr));
-      set(CURLOPT_SSL_CTX_FUNCTION, &ParsedBundles::use_in);
-      set(CURLOPT_SSL_CTX_DATA, parsed_bundle);
-    } else if (!certificates.bundle.empty()) {
-      set(CURLOPT_CAINFO, certificates.bundle.c_str());
-    }
+    if (!certificates.bundle.empty()) set(CURLOPT_CAINFO, certificates.bundle.c_str());
   }
 
   /// Nothing after a stall.
@@ -228,7 +236,7 @@ class Connections::Connection {
   std::unique_ptr<CURL, decltype(curl_easy_cleanup)*> easy_{curl().easy_init(), curl().easy_cleanup};
 };
 
-Connections::Connections() : bundles_(std::make_unique<ParsedBundles>()) { curl(); }
+Connections::Connections() { curl(); }
 
 Connections::~Connections() { abandon_if_forked(); }
 
@@ -250,14 +258,7 @@ HttpReply Connections::get(const HttpRequest& request, BodySink& sink, double st
   }
   lock.unlock();
   if (!connection) connection = std::make_unique<Connection>();
-  const Certificates certificates = certificates_for(request);
-  void* parsed = Url::parse(request.url).scheme == "https" ? bundles_->find(certificates.bundle) : nullptr;
-  HttpReply reply = connection->get(request, certificates, parsed, sink, stall_seconds);
-  if (parsed != nullptr && reply.fault == HttpReply::Fault::untrusted) {
-    // Left to itself, libcurl also looks in a folder, and has certificates of its own for a proxy.
-    bundles_->give_up();
-    reply = connection->get(request, certificates, nullptr, sink, stall_seconds);
-  }
+  HttpReply reply = connection->get(request, sink, stall_seconds);
   lock.lock();
   idle_.push_back(std::move(connection));
   return reply;

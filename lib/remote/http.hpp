@@ -13,8 +13,6 @@
 
 namespace fst {
 
-class ParsedBundles;
-
 /// Any member may hold a secret.
 struct HttpRequest {
   std::string url;
@@ -80,7 +78,6 @@ class Connections {
 
   std::mutex mutex_;
   pid_t owner_ = getpid();
-  std::unique_ptr<ParsedBundles> bundles_;
   std::vector<std::unique_ptr<Connection>> idle_;
 };
 

@@ -190,15 +190,6 @@ def test_which_certificates_count(client, site, tmp_path):
             client.report(url, env=trusting | {variable: str(pem.parent)})
 
 
-def test_the_certificates_are_read_once_for_all_connections(client, site, wide, tmp_path):
-    pem = write_certificate(tmp_path / "server.pem")
-    bundle = shutil.copy(pem, tmp_path / "bundle.pem")
-    with Unruly(site, pem) as secure:
-        secure.meddle = lambda request, reply: bundle.unlink(missing_ok=True)
-        assert client.tensors(secure.url, env={"SSL_CERT_FILE": str(bundle)}) == wide
-    assert len({request.port for request in secure.requests}) > 1
-
-
 def test_a_proxy_is_used(client, server, site):
     write_model(site)
     assert client.tensors(NOWHERE, env={"http_proxy": server.url}) == client.tensors(site)
