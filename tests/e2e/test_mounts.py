@@ -109,7 +109,7 @@ def test_an_explicit_choice_is_kept_with_a_warning(fst, mount, options, key):
 
 def test_ctrl_c_does_not_wait_for_a_slow_mount(fst, store, tmp_path):
     with (
-        mounted(store, tmp_path / "point", "--bwlimit", "1M", "--buffer-size", 0) as slow,
+        mounted(store, tmp_path / "point", "--bwlimit", "1M", "--buffer-size", "0") as slow,
         fst.started(slow.path / "model", "--chunk-size", "32M") as process,
     ):
         while process.poll() is None and slow.bytes_fetched() < 1 << 20:
