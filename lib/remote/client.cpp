@@ -156,7 +156,7 @@ class Client::Attempts final : BodySink {
   }
 
   [[nodiscard]] double patience_seconds(const HttpReply& reply) const {
-    if (reply.has_lasting_fault()) return 0;
+    if (reply.fault == HttpReply::Fault::hopeless) return 0;
     if (client_.has_succeeded_ || reply.status == 429) return client_.timeout_seconds_;
     const bool is_unreachable = reply.fault == HttpReply::Fault::unreachable;
     return std::min(client_.timeout_seconds_,
@@ -176,7 +176,7 @@ class Client::Attempts final : BodySink {
   }
 
   [[noreturn]] void give_up(const HttpReply& reply, double seconds_asked) const {
-    if (reply.has_lasting_fault())
+    if (reply.fault == HttpReply::Fault::hopeless)
       fail(Failure::system, "{}: {}. {}", printable(path_), describe(reply), reply.fault_remedy);
     const bool is_impatient = patience_seconds(reply) < client_.timeout_seconds_;
     fail(Failure::system, "{}: {}{}. Gave up after {} in {:.1f} s. {}", printable(path_), describe(reply),

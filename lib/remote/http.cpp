@@ -20,7 +20,12 @@ constexpr long receive_buffer_bytes = 256 * KiB;
 constexpr std::size_t error_body_limit = 16 * KiB;
 constexpr std::size_t most_reply_headers = 1000;
 
+bool is_about_certificates(CURLcode code) {
+  return code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE;
+}
+
 HttpReply::Fault fault_of(CURLcode code) {
+  if (is_about_certificates(code)) return HttpReply::Fault::hopeless;
   switch (code) {
     case CURLE_COULDNT_RESOLVE_PROXY:
     case CURLE_COULDNT_RESOLVE_HOST:
@@ -30,8 +35,6 @@ HttpReply::Fault fault_of(CURLcode code) {
     case CURLE_URL_MALFORMAT:
     case CURLE_NOT_BUILT_IN:
     case CURLE_BAD_FUNCTION_ARGUMENT: return HttpReply::Fault::hopeless;
-    case CURLE_PEER_FAILED_VERIFICATION:
-    case CURLE_SSL_CACERT_BADFILE: return HttpReply::Fault::untrusted;
     default: return HttpReply::Fault::broken;
   }
 }
@@ -138,7 +141,7 @@ class Connections::Connection {
       const bool is_safe = !text.empty() && text.find('@') == std::string_view::npos;
       reply.fault_text = printable(is_safe ? text : curl().easy_strerror(*result));
       reply.fault_remedy = "Check the URL.";
-      if (reply.fault == HttpReply::Fault::untrusted)
+      if (is_about_certificates(*result))
         reply.fault_remedy +=
             fmt::format(" For a private certificate, set {} to its issuer's.", certificates.variable);
     } else if (reply.is_success()) {

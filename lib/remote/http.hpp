@@ -28,21 +28,17 @@ struct HttpReply {
     none,
     broken,       ///< a reset, a stall or a short body
     unreachable,  ///< no such host, or nothing listens there
-    untrusted,    ///< a certificate that doesn't hold, or a bundle that can't be read
-    hopeless,     ///< such as a malformed URL
+    hopeless,     ///< such as a malformed URL, or a certificate that doesn't hold
   };
 
   Fault fault = Fault::none;
   std::string fault_text;    ///< printable
-  std::string fault_remedy;  ///< for a lasting one
+  std::string fault_remedy;  ///< for a hopeless one
   long status = 0;
   std::map<std::string, std::string, std::less<>> headers;  ///< by name in lower case
   std::string location;                                     ///< of a redirect, as an absolute URL
   std::string error_body;                                   ///< its start, unless the status is 2xx
 
-  [[nodiscard]] bool has_lasting_fault() const {
-    return fault == Fault::untrusted || fault == Fault::hopeless;
-  }
   [[nodiscard]] bool is_success() const { return status / 100 == 2; }
   [[nodiscard]] std::string_view header(std::string_view name) const;  ///< empty if there is none
 };
