@@ -38,8 +38,9 @@ std::string offline_path(const Url& url, const Options& options) {
 
 /// The usual error for a missing file would show its secrets, and hide the cause.
 void refuse_mangled_url(const std::string& path) {
+  if (is_url(path)) return;
   for (const std::string_view start : {"s3:/", "hf:/", "http:/", "https:/"}) {
-    if (!path.starts_with(start) || is_url(path) || is_present(path)) continue;
+    if (!path.starts_with(start) || is_present(path)) continue;
     fail(Failure::checkpoint,
          "a URL starts with {0}/, and this one has only {0}. In Python, give it as a str, since a Path drops "
          "the second slash.",
@@ -47,7 +48,8 @@ void refuse_mangled_url(const std::string& path) {
   }
   // Docker's --env-file leaves quotes in a value, and `cat` leaves a byte order mark.
   const bool has_query = path.find('=', path.find('?')) != std::string::npos;
-  if (is_url(path) || (!has_query && path.find("://") == std::string::npos) || is_present(path)) return;
+  const bool looks_like_url = has_query || path.find("://") != std::string::npos;
+  if (!looks_like_url || is_present(path)) return;
   fail(Failure::checkpoint,
        "a path names no file, and looks like a URL, so it is not shown. Let a URL start with https://, "
        "http://, s3:// or hf://, with no quote or byte order mark before that.");
